@@ -1,0 +1,117 @@
+package bucketing
+
+// Cost prices a forward pass. The price is positive and never falls as a shape grows.
+type Cost interface {
+	StepMillis(Shape) float64
+}
+
+// Feature is a quantity of a shape that time or memory grows with.
+type Feature uint8
+
+// The features. Context is counted in tokens, so that a model holds for any block size.
+const (
+	Fixed     Feature = iota // 1
+	Sequences                // batch
+	Tokens                   // batch × query
+	Context                  // cached tokens that the whole batch reads
+	Attention                // query-key pairs: batch × query × (query + context) in prefill, Context in decode
+)
+
+// Of is the value of f for a shape whose blocks hold blockSize tokens.
+func (f Feature) Of(shape Shape, blockSize int) float64 {
+	batch, query, cached := float64(shape.Batch), float64(shape.Query), float64(shape.Blocks*blockSize)
+	switch {
+	case f == Fixed:
+		return 1
+	case f == Sequences:
+		return batch
+	case f == Tokens:
+		return batch * query
+	case shape.Phase == Decode:
+		return cached
+	case f == Context:
+		return batch * cached
+	}
+	return batch * query * (query + cached)
+}
+
+// Term adds Rate for each unit by which Feature exceeds Above. Neither number is negative.
+type Term struct {
+	Feature Feature
+	Above   float64
+	Rate    float64
+}
+
+// Formula is a sum of terms for each phase, so it never falls as a shape grows.
+type Formula struct{ Prefill, Decode []Term }
+
+// Known reports whether f has terms for both phases.
+func (f Formula) Known() bool { return len(f.Prefill) > 0 && len(f.Decode) > 0 }
+
+// At evaluates f on a shape whose blocks hold blockSize tokens.
+func (f Formula) At(shape Shape, blockSize int) float64 {
+	terms := f.Prefill
+	if shape.Phase == Decode {
+		terms = f.Decode
+	}
+	var sum float64
+	for _, term := range terms {
+		if excess := term.Feature.Of(shape, blockSize) - term.Above; excess > 0 {
+			sum += term.Rate * excess
+		}
+	}
+	return sum
+}
+
+// CostModel is what a cost file holds: step time and, where they were measured, the time and
+// memory that a graph takes.
+type CostModel struct {
+	// Name says what the model describes and where its figures came from.
+	Name string
+	// BlockSize is that of the shapes to be priced. Set it from the limits in force.
+	BlockSize int
+	Step      Formula // milliseconds
+	Compile   Formula // seconds to compile a bucket and run it once; may be unknown
+	Memory    Formula // bytes that a graph keeps; may be unknown
+}
+
+// ReferenceCost is the default: a roofline estimate for a model of 8B parameters. It is not a
+// measurement, and has no compile time or memory.
+func ReferenceCost(blockSize int) *CostModel {
+	return &CostModel{
+		Name:      "reference (a roofline estimate for an 8B model, not a measurement)",
+		BlockSize: blockSize,
+		Step: Formula{
+			Prefill: []Term{{Feature: Fixed, Rate: 4}, {Feature: Tokens, Rate: 0.053}, {Feature: Attention, Rate: 2.6e-6}},
+			Decode:  []Term{{Feature: Fixed, Rate: 8}, {Feature: Sequences, Rate: 0.02}, {Feature: Context, Rate: 0.0084 / 128}},
+		},
+	}
+}
+
+// StepMillis implements [Cost].
+func (m *CostModel) StepMillis(shape Shape) float64 { return m.Step.At(shape, m.BlockSize) }
+
+// CompileSeconds is the time to warm buckets one after another, or 0 if it is unknown.
+func (m *CostModel) CompileSeconds(buckets ...Shape) float64 { return m.total(m.Compile, buckets) }
+
+// MemoryBytes is the memory that the graphs of buckets keep, or 0 if it is unknown.
+func (m *CostModel) MemoryBytes(buckets ...Shape) float64 { return m.total(m.Memory, buckets) }
+
+func (m *CostModel) total(f Formula, buckets []Shape) float64 {
+	var sum float64
+	for _, bucket := range buckets {
+		sum += f.At(bucket, m.BlockSize)
+	}
+	return sum
+}
+
+// MissMillis prices a step that has no bucket, leaving out any compile. A step without a graph
+// launches its kernels one by one; that is modelled as one more smallest step, which doubles a
+// small step and hardly shows in a large one.
+func MissMillis(rules Rules, cost Cost, shape Shape) float64 {
+	bucket, compiles := rules.Fallback(shape)
+	if compiles {
+		return cost.StepMillis(bucket)
+	}
+	return cost.StepMillis(shape) + cost.StepMillis(DecodeShape(1, 0))
+}

@@ -1,0 +1,91 @@
+package bucketing
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Limits are the engine settings that bound shapes. A zero field is unknown or does not apply.
+type Limits struct {
+	MaxNumSeqs          int `json:"max_num_seqs,omitzero"`
+	MaxNumBatchedTokens int `json:"max_num_batched_tokens,omitzero"`
+	MaxModelLen         int `json:"max_model_len,omitzero"`
+	BlockSize           int `json:"block_size,omitzero"`
+	KVBlocks            int `json:"kv_blocks,omitzero"`
+
+	// MaxPrefillBatch is how many prompts may share a prefill. Zero means one.
+	MaxPrefillBatch int `json:"max_prefill_batch,omitzero"`
+	// ContiguousPA makes a decode's blocks the highest block id in use, not a sum (vllm-gaudi).
+	ContiguousPA bool `json:"contiguous_pa,omitzero"`
+	// SpeculativeTokens is the number of draft tokens in each decode step.
+	SpeculativeTokens int `json:"speculative_tokens,omitzero"`
+	// MaxCaptureSize is where a CUDA engine's default list stops: tokens for vLLM, decode
+	// requests for SGLang. Zero means the engine's usual value.
+	MaxCaptureSize int `json:"max_capture_size,omitzero"`
+	// SizeMultiple is what a CUDA engine's parallelism needs every size to be a multiple of.
+	SizeMultiple int `json:"size_multiple,omitzero"`
+}
+
+// LimitField is one whole-number field of [Limits], for code that treats them all alike.
+type LimitField struct {
+	Name  string // as in files; the flag has dashes
+	Help  string
+	Max   int
+	Value *int
+}
+
+// Fields lists the whole-number fields of l, which is all but ContiguousPA.
+func (l *Limits) Fields() []LimitField {
+	return []LimitField{
+		{"max_num_seqs", "most sequences in a step", MaxBatch, &l.MaxNumSeqs},
+		{"max_num_batched_tokens", "most tokens in a step", MaxQuery, &l.MaxNumBatchedTokens},
+		{"max_model_len", "most tokens in a sequence", MaxBlocks, &l.MaxModelLen},
+		{"block_size", "tokens in a KV block", MaxBatch, &l.BlockSize},
+		{"kv_blocks", "blocks in the KV cache", MaxBlocks / 3, &l.KVBlocks},
+		{"max_prefill_batch", "most prompts in one prefill", 1024, &l.MaxPrefillBatch},
+		{"speculative_tokens", "draft tokens in a decode step", 255, &l.SpeculativeTokens},
+		{"max_capture_size", "largest size in a CUDA engine's default list", MaxBatch, &l.MaxCaptureSize},
+		{"size_multiple", "what every CUDA graph size must be a multiple of", 1024, &l.SizeMultiple},
+	}
+}
+
+// Or returns l with each zero field taken from fallback.
+func (l Limits) Or(fallback Limits) Limits {
+	others := fallback.Fields()
+	for i, field := range l.Fields() {
+		*field.Value = cmp.Or(*field.Value, *others[i].Value)
+	}
+	l.ContiguousPA = l.ContiguousPA || fallback.ContiguousPA
+	return l
+}
+
+// Validate names the first field that is out of range. Zero is always in range.
+func (l Limits) Validate() error {
+	for _, field := range l.Fields() {
+		if *field.Value < 0 || *field.Value > field.Max {
+			return fmt.Errorf("%s %d is outside 1 to %d", field.Name, *field.Value, field.Max)
+		}
+	}
+	return nil
+}
+
+// Require validates l, and returns a [*MissingLimitsError] if any of the named fields is zero.
+func (l Limits) Require(names ...string) error {
+	var missing []string
+	for _, field := range l.Fields() {
+		if *field.Value == 0 && slices.Contains(names, field.Name) {
+			missing = append(missing, field.Name)
+		}
+	}
+	if missing != nil {
+		return &MissingLimitsError{missing}
+	}
+	return l.Validate()
+}
+
+// MissingLimitsError lists the limits that an engine's rules need and were not given.
+type MissingLimitsError struct{ Names []string }
+
+func (e *MissingLimitsError) Error() string { return "unknown limits: " + strings.Join(e.Names, ", ") }

@@ -1,0 +1,125 @@
+package bucketing
+
+import "fmt"
+
+// Range is a ladder of sizes: Min doubled while it is below Step, then the multiples of Step up
+// to Max.
+type Range struct {
+	Min  int `json:"min"`
+	Step int `json:"step"`
+	Max  int `json:"max"`
+}
+
+// MaxBuckets is the most buckets that ranges may expand to, or a file may list.
+const MaxBuckets = 1 << 20
+
+// Validate refuses a range that is malformed or has more than [MaxBuckets] sizes.
+func (r Range) Validate() error {
+	switch {
+	case r.Min < 0 || r.Step < 1 || r.Max > MaxBlocks:
+		return fmt.Errorf("range %v needs a min of 0 or more, a step of 1 or more and a max of at most %d", r, MaxBlocks)
+	case r.Min > r.Max:
+		return fmt.Errorf("range %v has its min above its max", r)
+	case (r.Max-r.Min)/r.Step > MaxBuckets:
+		return fmt.Errorf("range %v has more than %d sizes", r, MaxBuckets)
+	}
+	return nil
+}
+
+// Sizes lists the sizes of a valid range. A Max that is not on the ladder is left out.
+func (r Range) Sizes() []int {
+	var sizes []int
+	if r.Min == 0 {
+		sizes, r.Min = []int{0}, r.Step
+	}
+	for size := r.Min; size < r.Step && size <= r.Max; size *= 2 {
+		sizes = append(sizes, size)
+	}
+	for size := RoundUp(r.Min, r.Step); size <= r.Max; size += r.Step {
+		sizes = append(sizes, size)
+	}
+	return sizes
+}
+
+func (r Range) String() string {
+	return fmt.Sprintf("{min: %d, step: %d, max: %d}", r.Min, r.Step, r.Max)
+}
+
+// Ranges are the four ranges of a file's bucket_cfg.
+type Ranges struct {
+	PromptBatch  Range `json:"prompt_bs_bucket_cfg"`
+	PromptQuery  Range `json:"prompt_seq_bucket_cfg"`
+	DecodeBatch  Range `json:"decode_bs_bucket_cfg"`
+	DecodeBlocks Range `json:"decode_block_bucket_cfg"`
+}
+
+// DefaultRanges are the ranges that HabanaAI/vllm-fork PR 345 starts from.
+func DefaultRanges(limits Limits) Ranges {
+	seqs, block := limits.MaxNumSeqs, limits.BlockSize
+	batch := Range{1, min(seqs, 32), min(seqs, 64)}
+	return Ranges{
+		PromptBatch:  batch,
+		PromptQuery:  Range{block, block, max(block, 1024)},
+		DecodeBatch:  batch,
+		DecodeBlocks: Range{block, block, max(block, seqs*2048/block)},
+	}
+}
+
+// Buckets expands r as PR 345 does. It leaves out prefills with more tokens than a step may have,
+// and decodes with fewer blocks than sequences or over a step more than the cache holds. An
+// unknown limit leaves nothing out.
+func (r Ranges) Buckets(limits Limits) (Set, error) {
+	for _, each := range []Range{r.PromptBatch, r.PromptQuery, r.DecodeBatch, r.DecodeBlocks} {
+		if err := each.Validate(); err != nil {
+			return nil, err
+		}
+	}
+	prefill, err := Product(Prefill, r.PromptBatch.Sizes(), r.PromptQuery.Sizes(), []int{0})
+	if err != nil {
+		return nil, err
+	}
+	decode, err := Product(Decode, r.DecodeBatch.Sizes(), []int{1}, r.DecodeBlocks.Sizes())
+	if err != nil {
+		return nil, err
+	}
+	tokens, lastBlocks := limits.MaxNumBatchedTokens, MaxBlocks
+	if cache, step := limits.KVBlocks, r.DecodeBlocks.Step; cache >= step {
+		lastBlocks = (cache/step + 1) * step
+	} else if cache > 0 {
+		lastBlocks = cache
+	}
+	var set Set
+	for _, bucket := range prefill {
+		if tokens == 0 || bucket.Batch*bucket.Query <= tokens {
+			set = append(set, bucket)
+		}
+	}
+	for _, bucket := range decode {
+		if bucket.Batch <= bucket.Blocks && bucket.Blocks <= lastBlocks {
+			set = append(set, bucket)
+		}
+	}
+	return NewSet(set...), nil
+}
+
+// Product lists every combination of the sizes. It refuses an invalid shape, and more than
+// [MaxBuckets] of them.
+func Product(phase Phase, batches, queries, blocks []int) ([]Shape, error) {
+	size := float64(len(batches)) * float64(len(queries)) * float64(len(blocks))
+	if size > MaxBuckets {
+		return nil, fmt.Errorf("the ranges expand to %.0f buckets; the limit is %d", size, MaxBuckets)
+	}
+	shapes := make([]Shape, 0, int(size))
+	for _, batch := range batches {
+		for _, query := range queries {
+			for _, block := range blocks {
+				shape := Shape{phase, batch, query, block}
+				if err := shape.Validate(); err != nil {
+					return nil, err
+				}
+				shapes = append(shapes, shape)
+			}
+		}
+	}
+	return shapes, nil
+}

@@ -1,0 +1,48 @@
+package bucketing
+
+import "fmt"
+
+// Rules are one engine's treatment of buckets under fixed limits. Planning, checking, simulating
+// and serving all ask the same Rules. They are safe for concurrent use, and callers do not change
+// what they return.
+type Rules interface {
+	// Engine is the engine's name, as in bucket files.
+	Engine() string
+	Limits() Limits
+	// Default is the set that the engine warms when it is given none.
+	Default() Set
+	// Admissible lists, without overlap, the shapes that a set must cover.
+	Admissible() []Region
+	// Load returns the set that the engine holds when it is given buckets, and what is wrong
+	// with them.
+	Load(buckets Set) (Set, []Problem)
+	// Lookup returns the engine's choice among the buckets of a loaded set.
+	Lookup(loaded Set) Lookup
+	// Fallback is what runs a shape that has no bucket: a bucket that is compiled while the
+	// request waits or, if compiles is false, the shape itself without a graph.
+	Fallback(shape Shape) (bucket Shape, compiles bool)
+}
+
+// Lookup gives the index of the bucket that runs a valid shape, or -1 if there is none.
+// It does not allocate.
+type Lookup func(Shape) int
+
+// Fate is what an engine does with a bucket that is not right.
+type Fate string
+
+// The fates of a bucket.
+const (
+	Dropped     Fate = "dropped"      // left out of the loaded set
+	Altered     Fate = "altered"      // loaded with other dimensions
+	NeverWarmed Fate = "never warmed" // loaded, but compiled only when a request hits it
+	Misused     Fate = "misused"      // loaded, but draws steps that it runs badly
+)
+
+// Problem is a bucket that makes a set unsafe.
+type Problem struct {
+	Bucket Shape  `json:"bucket"`
+	Fate   Fate   `json:"fate"`
+	Reason string `json:"reason"`
+}
+
+func (p Problem) String() string { return fmt.Sprintf("%v is %s: %s", p.Bucket, p.Fate, p.Reason) }

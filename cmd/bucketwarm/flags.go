@@ -1,0 +1,45 @@
+package main
+
+import (
+	"errors"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/engines"
+)
+
+// addLimitFlags binds the LIMITS flags to limits. One that is not given stays zero, for
+// [bucketing.Limits.Or] to fill in.
+func addLimitFlags(cmd *cobra.Command, limits *bucketing.Limits) {
+	for _, field := range limits.Fields() {
+		cmd.Flags().Var((*count)(field.Value), flagName(field.Name), field.Help)
+	}
+	cmd.Flags().BoolVar(&limits.ContiguousPA, "contiguous-pa", false, "vllm-gaudi runs with VLLM_CONTIGUOUS_PA=true")
+}
+
+// addEngineFlag binds --engine to name.
+func addEngineFlag(cmd *cobra.Command, name *string) {
+	cmd.Flags().StringVar(name, "engine", "", "one of "+strings.Join(engines.Names(), ", "))
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("engine", cobra.FixedCompletions(engines.Names(), cobra.ShellCompDirectiveNoFileComp)))
+}
+
+func flagName(key string) string { return strings.ReplaceAll(key, "_", "-") }
+
+// count is a flag for a whole number that is not negative. It is always decimal, where the flag
+// package's own integers read 010 as 8.
+type count int
+
+func (c *count) String() string { return strconv.Itoa(int(*c)) }
+func (*count) Type() string     { return "N" }
+
+func (c *count) Set(text string) error {
+	n, err := strconv.ParseUint(text, 10, 31)
+	if err != nil {
+		return errors.New("want a whole number, 0 or more")
+	}
+	*c = count(n)
+	return nil
+}

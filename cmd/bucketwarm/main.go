@@ -1,0 +1,67 @@
+// Command bucketwarm records the shapes that an LLM server really runs, plans the buckets to
+// compile for them, and warms only those.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+func main() { os.Exit(execute(context.Background(), os.Args[1:], os.Stdout, os.Stderr)) }
+
+// exitCode is the error of a command that has said all there is to say.
+type exitCode int
+
+func (c exitCode) Error() string { return fmt.Sprintf("exit status %d", int(c)) }
+
+const (
+	exitNegative exitCode = 1 // the answer is no: the files differ, or the set is unsafe
+	exitTrouble  exitCode = 2
+)
+
+// execute runs one command line and returns its exit code.
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
+	root := newRootCommand()
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
+	}
+	if code, ok := errors.AsType[exitCode](err); ok {
+		return int(code)
+	}
+	fmt.Fprintln(stderr, "bucketwarm:", err)
+	if missing, ok := errors.AsType[*bucketing.MissingLimitsError](err); ok {
+		fmt.Fprintf(stderr, "Give them as the engine has them: --%s N\n", flagName(strings.Join(missing.Names, " N --")))
+	}
+	return int(exitTrouble)
+}
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "bucketwarm",
+		Short: "Record the shapes that real traffic uses, and warm only the graphs for those",
+		Example: `  bucketwarm calibrate -o buckets.yaml
+  VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.PersistentFlags().Bool("debug", false, "log every step")
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
+	})
+	root.AddCommand(
+		newVersionCommand(),
+	)
+	return root
+}

@@ -1,0 +1,50 @@
+package main
+
+import (
+	"encoding/json"
+	"io"
+	"os"
+	"text/tabwriter"
+	"time"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+)
+
+// addJSONFlag offers the choice that [printResult] makes.
+func addJSONFlag(cmd *cobra.Command) {
+	cmd.Flags().Bool("json", false, "print the result as one JSON document")
+}
+
+// printResult writes result to standard output as JSON, or else lets text describe it. Cells that
+// text ends with tabs are aligned.
+func printResult[T any](cmd *cobra.Command, result T, text func(w io.Writer)) error {
+	if asJSON, _ := cmd.Flags().GetBool("json"); asJSON {
+		encoder := json.NewEncoder(cmd.OutOrStdout())
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(result)
+	}
+	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
+	text(table)
+	return table.Flush()
+}
+
+// newLogger logs to standard error: for people on a terminal, and as JSON lines elsewhere.
+func newLogger(cmd *cobra.Command) zerolog.Logger {
+	w := cmd.ErrOrStderr()
+	if isTerminal(w) {
+		w = zerolog.ConsoleWriter{Out: w, TimeFormat: time.TimeOnly} // it honours NO_COLOR
+	}
+	level := zerolog.InfoLevel
+	if debug, _ := cmd.Flags().GetBool("debug"); debug {
+		level = zerolog.DebugLevel
+	}
+	return zerolog.New(zerolog.SyncWriter(w)).Level(level).With().Timestamp().Logger()
+}
+
+// isTerminal reports whether w can show colours and redraw a line.
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"
+}

@@ -1,0 +1,79 @@
+// Package device is the boundary between bucketwarm and whatever compiles and runs graphs.
+//
+// In and Out are the backend's own types for one forward pass. The zero In is a pass of nothing
+// but padding: warmup runs it through each graph, and it must leave no trace.
+package device
+
+import (
+	"context"
+	"errors"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+// ErrOutOfMemory is wrapped by the error of a compile or run that did not fit on the device.
+var ErrOutOfMemory = errors.New("out of device memory")
+
+// Backend compiles graphs for one device. It is safe for concurrent use.
+type Backend[In, Out any] interface {
+	Compile(ctx context.Context, bucket bucketing.Shape) (Graph[In, Out], error)
+	// Memory is the device's memory now, or the zero Memory if the backend cannot tell.
+	Memory() Memory
+	Info() Info
+}
+
+// Graph is a compiled bucket. The first runs of different graphs are never concurrent with each
+// other during warmup; after that, runs are as concurrent as the program's own calls.
+type Graph[In, Out any] interface {
+	// Run pads a pass up to the graph's bucket and runs it.
+	Run(ctx context.Context, in In) (Out, error)
+	// Bytes is the device memory that the graph keeps, or 0 if the backend cannot tell.
+	Bytes() int64
+	Free() error
+}
+
+// Info describes a backend.
+type Info struct {
+	Name string
+	// Concurrency is how many compiles are worth running at once. Zero means one.
+	Concurrency int
+	// Interprets is true if compiling costs next to nothing, so fewer graphs save no time.
+	Interprets bool
+}
+
+// Memory is the memory of one device.
+type Memory struct {
+	TotalBytes int64 `json:"total_bytes"`
+	FreeBytes  int64 `json:"free_bytes"`
+}
+
+// CompileFunc is the smallest [Backend]: a function that compiles a bucket and returns the
+// function that runs it.
+type CompileFunc[In, Out any] func(ctx context.Context, bucket bucketing.Shape) (RunFunc[In, Out], error)
+
+// Compile calls f.
+func (f CompileFunc[In, Out]) Compile(ctx context.Context, bucket bucketing.Shape) (Graph[In, Out], error) {
+	run, err := f(ctx, bucket)
+	if err != nil {
+		return nil, err
+	}
+	return run, nil
+}
+
+// Memory is unknown.
+func (CompileFunc[In, Out]) Memory() Memory { return Memory{} }
+
+// Info asks for one compile at a time.
+func (CompileFunc[In, Out]) Info() Info { return Info{Name: "custom"} }
+
+// RunFunc is a [Graph] that reports no memory and has nothing to free.
+type RunFunc[In, Out any] func(ctx context.Context, in In) (Out, error)
+
+// Run calls f.
+func (f RunFunc[In, Out]) Run(ctx context.Context, in In) (Out, error) { return f(ctx, in) }
+
+// Bytes is unknown.
+func (RunFunc[In, Out]) Bytes() int64 { return 0 }
+
+// Free does nothing.
+func (RunFunc[In, Out]) Free() error { return nil }
