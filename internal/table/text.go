@@ -1,0 +1,103 @@
+package table
+
+import (
+	"bufio"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// MaxLineBytes is the longest line, or row of a table, that is sure to be read.
+const MaxLineBytes = 1 << 20
+
+const bufferBytes = 64 << 10
+
+// Error is a fault in a file.
+type Error struct {
+	File string
+	Line int // from 1; 0 if the fault is in no one line
+	Err  error
+}
+
+func (e *Error) Error() string {
+	if e.Line == 0 {
+		return fmt.Sprintf("%s: %v", e.File, e.Err)
+	}
+	return fmt.Sprintf("%s:%d: %v", e.File, e.Line, e.Err)
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// Text returns what r holds as UTF-8 without a byte-order mark, unpacked if it is gzip. A read past
+// maxBytes of text fails. Zero means no limit, for callers that stream.
+func Text(r io.Reader, maxBytes int64) (*bufio.Reader, error) {
+	raw := bufio.NewReaderSize(r, bufferBytes)
+	r = raw
+	if magic, _ := raw.Peek(2); string(magic) == "\x1f\x8b" {
+		unpacked, err := gzip.NewReader(raw)
+		if err != nil {
+			return nil, fmt.Errorf("unpack: %w", err)
+		}
+		r = unpacked
+	}
+	r = transform.NewReader(r, unicode.BOMOverride(transform.Nop))
+	if maxBytes > 0 {
+		r = &allowance{r, maxBytes, fmt.Errorf("larger than the limit of %g MiB", float64(maxBytes)/(1<<20))}
+	}
+	return bufio.NewReaderSize(r, bufferBytes), nil
+}
+
+// TextFile is an open file, read through [Text].
+type TextFile struct {
+	*bufio.Reader
+	io.Closer
+}
+
+// OpenText opens path and reads it through [Text].
+func OpenText(path string, maxBytes int64) (*TextFile, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	text, err := Text(file, maxBytes)
+	if err != nil {
+		return nil, errors.Join(&Error{File: path, Err: err}, file.Close())
+	}
+	return &TextFile{text, file}, nil
+}
+
+// ReadText returns all that [OpenText] reads from path.
+func ReadText(path string, maxBytes int64) ([]byte, error) {
+	file, err := OpenText(path, maxBytes)
+	if err != nil {
+		return nil, err
+	}
+	text, err := io.ReadAll(file)
+	if err = errors.Join(err, file.Close()); err != nil {
+		return nil, &Error{File: path, Err: err}
+	}
+	return text, nil
+}
+
+// allowance fails with err once r has given more than left bytes.
+type allowance struct {
+	r    io.Reader
+	left int64
+	err  error
+}
+
+func (a *allowance) Read(p []byte) (int, error) {
+	if a.left < 0 {
+		return 0, a.err
+	}
+	n, err := a.r.Read(p[:min(int64(len(p)), a.left+1)])
+	if a.left -= int64(n); a.left < 0 {
+		return n - 1, a.err
+	}
+	return n, err
+}
