@@ -1,0 +1,61 @@
+// Package progress draws a progress bar on one line of a terminal.
+package progress
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"sync"
+	"time"
+)
+
+const (
+	width     = 24
+	interval  = 50 * time.Millisecond
+	eraseLine = "\r\x1b[K"
+	// Wrapping is off while the bar is drawn: a second line could not be erased.
+	wrapOff, wrapOn = "\x1b[?7l", "\x1b[?7h"
+)
+
+// Bar is safe for concurrent use. A nil Bar draws nothing, which suits output that is no terminal.
+type Bar struct {
+	terminal io.Writer
+	label    string
+
+	mu    sync.Mutex
+	drawn time.Time
+}
+
+// New returns a bar that appears at its first Update.
+func New(terminal io.Writer, label string) *Bar { return &Bar{terminal: terminal, label: label} }
+
+// Update shows that done of total are done, followed by note. The bar clears itself at the end.
+func (b *Bar) Update(done, total int, note string) {
+	if b == nil || done >= total {
+		b.Clear()
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if time.Since(b.drawn) < interval {
+		return
+	}
+	b.drawn = time.Now()
+	full := width * done / total
+	// The cursor ends on the first column, so that a log line takes the bar's place.
+	fmt.Fprintf(b.terminal, "%s%s%s [%s%s] %d/%d %s%s\r", eraseLine, wrapOff, b.label,
+		strings.Repeat("=", full), strings.Repeat(" ", width-full), done, total, note, wrapOn)
+}
+
+// Clear erases the bar, until the next Update.
+func (b *Bar) Clear() {
+	if b == nil {
+		return
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if !b.drawn.IsZero() {
+		fmt.Fprint(b.terminal, eraseLine)
+		b.drawn = time.Time{}
+	}
+}
