@@ -1,0 +1,42 @@
+package model
+
+// Ops are the operations that a backend supplies, for one padded step. A T has a row for each
+// token of the step or, after Last, for each sequence. No operation changes its operands.
+type Ops[T any] interface {
+	// Lookup picks a row of table for each id. A negative id picks the first.
+	Lookup(table *Weight, ids T) T
+	// Norm scales each row to a root mean square of one, and then by gain.
+	Norm(x T, gain *Weight) T
+	// Linear is x times the transpose of w.
+	Linear(x T, w *Weight) T
+	Add(a, b T) T
+	// Gate is silu(gate) times x.
+	Gate(gate, x T) T
+	// Rotate turns the two halves of each head by the cosines and sines in rotations.
+	Rotate(x, rotations T) T
+	// Attend adds the step's keys and values to the layer's cache. Each query then attends to
+	// its own sequence up to its position. Padding adds nothing, and its result is finite.
+	Attend(layer int, queries, positions, keys, values T) T
+	// Last keeps the row of each sequence's last real token.
+	Last(x T) T
+}
+
+// Forward returns the logits that follow each sequence of a step.
+func Forward[T any](o Ops[T], m *Model, tokens, positions T) T {
+	x := o.Lookup(m.embeddings, tokens)
+	rotations := o.Lookup(m.rotations, positions)
+	for i, layer := range m.layers {
+		h := o.Norm(x, layer.attentionNorm)
+		keys, values := o.Rotate(o.Linear(h, layer.key), rotations), o.Linear(h, layer.value)
+		if i == len(m.layers)-1 {
+			// The other tokens now have all their keys and values, and nothing reads more of them.
+			x, h, rotations, positions = o.Last(x), o.Last(h), o.Last(rotations), o.Last(positions)
+		}
+		queries := o.Rotate(o.Linear(h, layer.query), rotations)
+		x = o.Add(x, o.Linear(o.Attend(i, queries, positions, keys, values), layer.output))
+
+		h = o.Norm(x, layer.mlpNorm)
+		x = o.Add(x, o.Linear(o.Gate(o.Linear(h, layer.gate), o.Linear(h, layer.up)), layer.down))
+	}
+	return o.Linear(o.Norm(x, m.norm), m.head)
+}
