@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
@@ -57,14 +56,20 @@ func (r *Rules) Admissible() []bucketing.Region { return r.gaudi.Admissible() }
 
 // Load drops the buckets that the limits rule out, and changes none.
 func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {
-	_, problems := r.gaudi.Load(buckets)
-	problems = slices.DeleteFunc(problems, func(p bucketing.Problem) bool { return p.Fate != bucketing.Dropped })
-	var dropped bucketing.Set
-	for _, problem := range problems {
-		dropped = append(dropped, problem.Bucket)
+	loaded := bucketing.Set{}
+	var problems []bucketing.Problem
+	for _, bucket := range buckets {
+		if reason := r.gaudi.DropReason(bucket); reason != "" {
+			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: reason})
+		} else {
+			loaded = append(loaded, bucket)
+		}
 	}
-	return buckets.Without(dropped), problems
+	return loaded, problems
 }
+
+// Accepts reports whether the limits allow a bucket.
+func (r *Rules) Accepts(bucket bucketing.Shape) bool { return r.gaudi.DropReason(bucket) == "" }
 
 // Prefer orders buckets by the reference cost. No fitted cost takes its place, so that a plan
 // and the runtime always agree on where a step goes.

@@ -42,21 +42,34 @@ func (r *Rules) filter(buckets bucketing.Set) (bucketing.Set, []bucketing.Proble
 	var kept bucketing.Set
 	var problems []bucketing.Problem
 	for _, bucket := range buckets {
-		if reason := r.dropReason(bucket); reason != "" {
+		if reason := r.DropReason(bucket); reason != "" {
 			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: reason})
 			continue
 		}
-		if most := bucket.Batch * sequenceBlocks(r.limits); bucket.Phase == bucketing.Decode && !r.limits.ContiguousPA && bucket.Blocks > most {
+		corrected := r.corrected(bucket)
+		if corrected != bucket {
 			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Altered,
-				Reason: fmt.Sprintf("its blocks are lowered to %d, all that this batch can hold", most)})
-			bucket.Blocks = most
+				Reason: fmt.Sprintf("its blocks are lowered to %d, all that this batch can hold", corrected.Blocks)})
 		}
-		kept = append(kept, bucket)
+		kept = append(kept, corrected)
 	}
 	return bucketing.NewSet(kept...), problems
 }
 
-func (r *Rules) dropReason(bucket bucketing.Shape) string {
+func (r *Rules) corrected(bucket bucketing.Shape) bucketing.Shape {
+	if bucket.Phase == bucketing.Decode && !r.limits.ContiguousPA {
+		bucket.Blocks = min(bucket.Blocks, bucket.Batch*sequenceBlocks(r.limits))
+	}
+	return bucket
+}
+
+// Accepts reports whether the engine would load and warm a bucket as it is, were it alone.
+func (r *Rules) Accepts(bucket bucketing.Shape) bool {
+	return r.corrected(bucket) == bucket && r.WarmupShape(bucket).Fits(bucket) && r.DropReason(bucket) == ""
+}
+
+// DropReason says why the limits rule a bucket out, or is empty if they do not.
+func (r *Rules) DropReason(bucket bucketing.Shape) string {
 	l := r.limits
 	switch {
 	case bucket.Phase == bucketing.Decode:
