@@ -1,0 +1,46 @@
+// Package results holds what a load test or a simulation found, in the terms and JSON keys of
+// `vllm bench serve`.
+package results
+
+import "time"
+
+// Record is what happened to one request. Its latencies count from Start.
+type Record struct {
+	ID int
+	// Start is when the request was due, since the start of the run, and Late is how long after
+	// that it was sent.
+	Start, Late time.Duration
+	TTFT        time.Duration
+	Latency     time.Duration // to the last token
+	// ITLs are the gaps between the pieces of a reply. The simulator does not keep them.
+	ITLs []time.Duration
+
+	InputTokens  int
+	OutputTokens int // of all samples
+	Samples      int // zero means one
+	// Error is why the request failed, or empty.
+	Error string
+}
+
+// TPOT is the mean time of each token after the first, or 0 if there was only one.
+func (r Record) TPOT() time.Duration {
+	if r.length() <= 1 {
+		return 0
+	}
+	return time.Duration(float64(r.Latency-r.TTFT) / (r.length() - 1))
+}
+
+// length is the tokens of one sample. Samples are decoded side by side.
+func (r Record) length() float64 { return float64(r.OutputTokens) / float64(max(1, r.Samples)) }
+
+// SLO is the most that a good request may take. A zero field sets no bound.
+type SLO struct{ TTFT, TPOT, E2EL time.Duration }
+
+// Met reports whether r succeeded within every bound.
+func (s SLO) Met(r Record) bool {
+	within := func(took, bound time.Duration) bool { return bound == 0 || took <= bound }
+	return r.Error == "" && within(r.TTFT, s.TTFT) && within(r.TPOT(), s.TPOT) && within(r.Latency, s.E2EL)
+}
+
+// Millis is d in milliseconds.
+func Millis(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
