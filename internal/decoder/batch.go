@@ -56,3 +56,26 @@ func (b Batch) validate(bucket bucketing.Shape, limits bucketing.Limits, vocab i
 	}
 	return nil
 }
+
+// Fill returns a batch of exactly the given shape, as a load for timing. Its sequences share
+// blocks when the cache is too small for them, so their logits mean nothing. It returns false if
+// the limits allow no such batch.
+func Fill(shape bucketing.Shape, limits bucketing.Limits) (Batch, bool) {
+	batch, next := make(Batch, shape.Batch), 0
+	for i := range batch {
+		s := &batch[i]
+		s.Tokens = make([]int32, shape.Query)
+		s.Cached = min(shape.Blocks*limits.BlockSize, limits.MaxModelLen-shape.Query)
+		if shape.Phase == bucketing.Decode {
+			s.Cached = min((shape.Blocks+i)/shape.Batch*limits.BlockSize, limits.MaxModelLen) - 1
+		}
+		if s.Cached < 0 {
+			return nil, false
+		}
+		for range bucketing.CeilDiv(s.Len(), limits.BlockSize) {
+			s.Blocks = append(s.Blocks, int32(next%limits.KVBlocks))
+			next++
+		}
+	}
+	return batch, batch.Shape(shape.Phase, limits.BlockSize) == shape
+}

@@ -1,0 +1,5 @@
+//go:build !cgo
+
+package decoder
+
+const hasXLA = false
