@@ -61,6 +61,7 @@ func newRootCommand() *cobra.Command {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
 	root.AddCommand(
+		newConvertCommand(),
 		newVersionCommand(),
 	)
 	return root

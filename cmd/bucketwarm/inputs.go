@@ -1,0 +1,103 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
+	"github.com/bucketwarm/bucketwarm/bucketing/engines"
+	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/configfiles"
+)
+
+// addCostFlag offers the choice that [loadCost] makes.
+func addCostFlag(cmd *cobra.Command) {
+	cmd.Flags().String("cost", "", "cost `FILE`, as fit writes it (default: the reference cost, an estimate)")
+}
+
+// loadCost returns the model in --cost, or else the reference cost, for the block size of limits.
+func loadCost(cmd *cobra.Command, limits bucketing.Limits) (*bucketing.CostModel, error) {
+	if path, _ := cmd.Flags().GetString("cost"); path != "" {
+		return configfiles.ReadCost(path, limits.BlockSize)
+	}
+	return bucketing.ReferenceCost(limits.BlockSize), nil
+}
+
+// addOriginFlags binds --engine and the LIMITS flags to flags, for [newRules] or [loadInput].
+func addOriginFlags(cmd *cobra.Command, flags *configfiles.Origin) {
+	addEngineFlag(cmd, &flags.Engine)
+	addLimitFlags(cmd, &flags.Limits)
+}
+
+// newRules returns the rules for origin, which is the flags Or what the files say, with the default
+// set that the environment selects. It logs whatever it has to assume.
+func newRules(cmd *cobra.Command, origin configfiles.Origin) (bucketing.Rules, error) {
+	env, err := configfiles.ReadEnv()
+	if err != nil {
+		return nil, err
+	}
+	log := newLogger(cmd)
+	missing, incomplete := errors.AsType[*bucketing.MissingLimitsError](
+		origin.Limits.Require("max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "kv_blocks"))
+	if origin.Engine == "" {
+		if origin.Engine = gaudi.Name; incomplete {
+			origin.Engine = builtin.Name
+		}
+		log.Info().Msgf("no engine is named, so the rules are those of %s; choose with --engine", origin.Engine)
+	}
+	if origin.Engine == builtin.Name && incomplete {
+		log.Info().Msgf("using the built-in engine's defaults for --%s", flagName(strings.Join(missing.Names, ", --")))
+	}
+	return engines.New(origin.Engine, origin.Limits, env.Defaults)
+}
+
+// input is a bucket file, with its usage if it has any, under the rules that apply to it.
+type input struct {
+	// file has the buckets that the engine would be given: ranges are expanded under the rules.
+	file configfiles.File
+	// recording has nil Usage if there is none.
+	recording configfiles.Recording
+	// origin is the flags, or else what the file says, or else what the usage says.
+	origin configfiles.Origin
+	rules  bucketing.Rules
+}
+
+// loadInput reads a bucket file and the usage at usagePath or, if that is empty, any beside the file.
+func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePath string) (in input, err error) {
+	if in.file, err = configfiles.ReadFile(bucketPath); err != nil {
+		return input{}, err
+	}
+	path := cmp.Or(usagePath, configfiles.UsagePath(bucketPath))
+	if in.recording, err = configfiles.ReadUsage(path); err != nil && (usagePath != "" || !errors.Is(err, os.ErrNotExist)) {
+		return input{}, err
+	}
+	if err := in.file.Agree(bucketPath, in.recording.Origin, path); err != nil {
+		log := newLogger(cmd)
+		log.Warn().Msg(err.Error())
+	}
+	in.origin = flags.Or(in.file.Origin).Or(in.recording.Origin)
+	if strings.EqualFold(filepath.Ext(bucketPath), ".txt") {
+		in.origin.Engine = cmp.Or(in.origin.Engine, gaudi.Name) // it is that engine's own format
+	}
+	if in.rules, err = newRules(cmd, in.origin); err != nil {
+		return input{}, err
+	}
+	in.file.Buckets, err = bucketsUnder(in.file, in.rules.Limits())
+	return in, err
+}
+
+// bucketsUnder returns the buckets that an engine with these limits, started from this
+// environment, would take from file.
+func bucketsUnder(file configfiles.File, limits bucketing.Limits) (bucketing.Set, error) {
+	env, err := configfiles.ReadEnv()
+	if err != nil {
+		return nil, err
+	}
+	return env.Buckets(file, limits)
+}

@@ -1,0 +1,194 @@
+package configfiles
+
+import (
+	"bytes"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strings"
+
+	"github.com/gocarina/gocsv"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/table"
+)
+
+// Recording is a usage table with what is known of where it came from. On disk the table stays
+// plain, and the rest goes in NAME.csv.origin beside it.
+type Recording struct {
+	Origin
+	// Runs has, for each run of an engine in the table, its id and how many steps it gave. That is
+	// how [Merge] knows a later snapshot of a run from another run.
+	Runs  map[string]int64 `json:"runs,omitempty"`
+	Usage bucketing.Usage  `json:"-"`
+}
+
+// NewRunID returns a random id for one run of an engine.
+func NewRunID() string { return strings.ToLower(rand.Text()[:16]) }
+
+// NewRecording is the usage of one run so far.
+func NewRecording(origin Origin, runID string, usage bucketing.Usage) Recording {
+	return Recording{origin, map[string]int64{runID: usage.Steps()}, usage}
+}
+
+const usageSuffix = ".usage.csv"
+
+// UsagePath is NAME.usage.csv for the bucket file NAME.EXT.
+func UsagePath(bucketPath string) string {
+	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + usageSuffix
+}
+
+func isUsageName(path string) bool { return strings.HasSuffix(strings.ToLower(path), usageSuffix) }
+
+// maxSteps keeps every sum of counts exact, also as a float64.
+const maxSteps = 1 << 53
+
+var errTooManySteps = errors.New("the counts add up to more than the limit of 2^53 steps")
+
+var usageTable = table.Options{MaxBytes: maxUsageBytes, Headers: []table.Header{
+	{Required: []string{"phase", "batch_size", "query_len", "blocks", "count"}},
+}}
+
+type usageRow struct {
+	Phase  string `csv:"phase"`
+	Batch  int    `csv:"batch_size"`
+	Query  int    `csv:"query_len"`
+	Blocks int    `csv:"blocks"`
+	Count  int64  `csv:"count"`
+}
+
+// ReadUsage reads a usage table, and its origin if it has one. Rows of one shape add up. The error
+// wraps [os.ErrNotExist] only if there is no such table.
+func ReadUsage(path string) (Recording, error) {
+	rows, err := table.Open(path, usageTable)
+	if err != nil {
+		return Recording{}, err
+	}
+	var recording Recording
+	recording.Usage, err = readRows(rows)
+	if err := errors.Join(err, rows.Close()); err != nil {
+		return Recording{}, err
+	}
+	// Writers replace the origin first, so in this order it names every run in the table.
+	known := recording.keys()
+	known["runs"] = into(&recording.Runs, node.runs)
+	if err := readOrigin(path, known); err != nil {
+		return Recording{}, err
+	}
+	return recording, nil
+}
+
+func readRows(rows *table.Reader) (bucketing.Usage, error) {
+	usage := bucketing.Usage{}
+	var steps int64
+	for rows.Next() {
+		phase, err := bucketing.ParsePhase(rows.Text(0))
+		rows.Fail(err)
+		shape := bucketing.Shape{Phase: phase, Batch: rows.Int(1), Query: rows.Int(2), Blocks: rows.Int(3)}
+		rows.Fail(shape.Validate())
+		count := int64(rows.Int(4))
+		if steps += count; steps > maxSteps {
+			rows.Fail(errTooManySteps)
+		}
+		if count > 0 {
+			usage[shape] += count
+		}
+	}
+	return usage, rows.Err()
+}
+
+func (n node) runs() (map[string]int64, error) {
+	runs := map[string]int64{}
+	return runs, n.entries(func(id, value node) error {
+		steps, err := value.whole()
+		runs[id.Value] = int64(steps)
+		return err
+	})
+}
+
+// WriteUsage replaces the usage table at path, and its origin.
+func WriteUsage(path string, recording Recording) error {
+	outputs, err := recording.outputs(path)
+	if err != nil {
+		return err
+	}
+	return replace(outputs...)
+}
+
+// outputs encodes r: the origin, then the table. It refuses what [ReadUsage] would.
+func (r Recording) outputs(path string) ([]output, error) {
+	if err := checkUsagePath(path); err != nil {
+		return nil, err
+	}
+	var text bytes.Buffer
+	if err := errors.Join(r.Limits.Validate(), r.WriteTable(&text)); err != nil {
+		return nil, fmt.Errorf("write %s: %w", path, err)
+	}
+	if text.Len() > maxUsageBytes {
+		return nil, fmt.Errorf("write %s: %d shapes pass the limit of %d MiB; record to a new path", path, len(r.Usage), maxUsageBytes>>20)
+	}
+	header := r.document()
+	header.Runs = r.Runs
+	origin, err := originOutput(path, header)
+	return []output{origin, {path, text.Bytes()}}, err
+}
+
+// checkUsagePath keeps a table from taking a name that would be read as another format.
+func checkUsagePath(path string) error {
+	if _, err := formatOf(path); err == nil && extension(path) != ".csv" {
+		return fmt.Errorf("%s is the name of a bucket file, and usage is a table: use %s", path, UsagePath(path))
+	}
+	return nil
+}
+
+// WriteTable writes the usage as sorted CSV, which is also the body of an HTTP response.
+func (r Recording) WriteTable(w io.Writer) error {
+	rows := make([]usageRow, 0, len(r.Usage))
+	var steps int64
+	for _, shape := range r.Usage.Shapes() {
+		count := r.Usage[shape]
+		switch err := shape.Validate(); {
+		case err != nil:
+			return fmt.Errorf("shape %v: %w", shape, err)
+		case count < 0:
+			return fmt.Errorf("shape %v has a negative count", shape)
+		case count > maxSteps-steps:
+			return errTooManySteps
+		case count > 0:
+			steps += count
+			rows = append(rows, usageRow{shape.Phase.String(), shape.Batch, shape.Query, shape.Blocks, count})
+		}
+	}
+	return gocsv.Marshal(rows, w)
+}
+
+// OriginHeader is the HTTP header that carries a recording's origin beside its table.
+const OriginHeader = "Bucketwarm-Origin"
+
+// Header is the value of [OriginHeader]: the origin and the runs, as one line of JSON.
+func (r Recording) Header() string {
+	text, _ := json.Marshal(r) // strings and whole numbers always encode
+	return string(text)
+}
+
+// DecodeUsage reads what [Recording.WriteTable] and [Recording.Header] wrote. The header may be
+// empty. Errors call the source name.
+func DecodeUsage(name string, body io.Reader, header string) (Recording, error) {
+	var recording Recording
+	if header != "" {
+		if err := errors.Join(json.Unmarshal([]byte(header), &recording), recording.Limits.Validate()); err != nil {
+			return Recording{}, fmt.Errorf("%s: header %s: %w", name, OriginHeader, err)
+		}
+	}
+	rows, err := table.NewReader(body, name, usageTable)
+	if err != nil {
+		return Recording{}, err
+	}
+	if recording.Usage, err = readRows(rows); err != nil {
+		return Recording{}, err
+	}
+	return recording, nil
+}
