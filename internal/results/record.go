@@ -7,10 +7,10 @@ import "time"
 // Record is what happened to one request. Its latencies count from Start.
 type Record struct {
 	ID int
-	// Start is when the request was due, since the start of the run, and Late is how long after
-	// that it was sent.
+	// Start is when the request was due, since the start of the run, and Late is how long the
+	// load generator itself held it up.
 	Start, Late time.Duration
-	TTFT        time.Duration
+	TTFT        time.Duration // zero if the reply was not streamed
 	Latency     time.Duration // to the last token
 	// ITLs are the gaps between the pieces of a reply. The simulator does not keep them.
 	ITLs []time.Duration
@@ -18,13 +18,15 @@ type Record struct {
 	InputTokens  int
 	OutputTokens int // of all samples
 	Samples      int // zero means one
+	// Resized means that the server counted another prompt length than the workload has.
+	Resized bool
 	// Error is why the request failed, or empty.
 	Error string
 }
 
-// TPOT is the mean time of each token after the first, or 0 if there was only one.
+// TPOT is the mean time of each token after the first, or 0 if there is none to time.
 func (r Record) TPOT() time.Duration {
-	if r.length() <= 1 {
+	if r.length() <= 1 || r.TTFT == 0 {
 		return 0
 	}
 	return time.Duration(float64(r.Latency-r.TTFT) / (r.length() - 1))

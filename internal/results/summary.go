@@ -78,10 +78,12 @@ func (c *Collector) Add(r Record) {
 	if c.SLO.Met(r) {
 		c.good++
 	}
-	c.ttft.add(r.TTFT, 1)
 	c.e2el.add(r.Latency, 1)
 	c.perToken.add(time.Duration(float64(r.Latency)/max(1, r.length())), 1)
-	if r.length() > 1 {
+	if r.TTFT > 0 {
+		c.ttft.add(r.TTFT, 1)
+	}
+	if r.TTFT > 0 && r.length() > 1 {
 		c.tpot.add(r.TPOT(), 1)
 	}
 	for _, gap := range r.ITLs {

@@ -38,6 +38,7 @@ type instance struct {
 	done        func(j *job, failure string)
 
 	now       time.Duration
+	inFlight  int // jobs
 	slots     []*slot
 	lastToken []time.Duration // of each slot
 	spare     []*slot
@@ -83,6 +84,12 @@ func WithCache(limits bucketing.Limits) bucketing.Limits {
 	return limits.Or(bucketing.Limits{MaxModelLen: min(limits.KVBlocks*limits.BlockSize, bucketing.MaxBlocks)})
 }
 
+// Longest is the most tokens, prompt and output together, that a simulated request can have.
+func Longest(limits bucketing.Limits) int {
+	limits = WithCache(limits)
+	return min(limits.MaxModelLen, (limits.KVBlocks-1)*limits.BlockSize+1)
+}
+
 // submit runs the steps that start before ready, and then queues j.
 func (in *instance) submit(arrived job, ready time.Duration) {
 	for in.now < ready && !in.scheduler.Idle() {
@@ -93,6 +100,7 @@ func (in *instance) submit(arrived job, ready time.Duration) {
 	j := pop(&in.spareJobs)
 	arrived.hashes, arrived.unfinished = j.hashes[:0], arrived.Sequences()
 	*j = arrived
+	in.inFlight++
 	if err := scheduler.Check(in.Limits, j.Input, j.Output); err != nil {
 		in.finish(j, in.refusal(err))
 		return
@@ -121,8 +129,7 @@ func (in *instance) submit(arrived job, ready time.Duration) {
 // refusal words a failure so that requests of any length count as one cause.
 func (in *instance) refusal(err error) string {
 	if errors.Is(err, scheduler.ErrTooLong) {
-		return fmt.Sprintf("longer than the %d tokens that max_model_len and the KV cache allow",
-			min(in.Limits.MaxModelLen, (in.Limits.KVBlocks-1)*in.Limits.BlockSize+1))
+		return fmt.Sprintf("longer than the %d tokens that max_model_len and the KV cache allow", Longest(in.Limits))
 	}
 	return "no prompt or no output"
 }
@@ -215,6 +222,7 @@ func (in *instance) timeTokens(step *scheduler.Step, took time.Duration) {
 }
 
 func (in *instance) finish(j *job, failure string) {
+	in.inFlight--
 	in.done(j, failure)
 	in.spareJobs = append(in.spareJobs, j)
 }

@@ -34,6 +34,7 @@ type Config struct {
 
 	Policy        scheduler.Policy // empty means the engine's own
 	PrefixCaching bool
+	Pace          workload.Pace // [RunApart] ignores it
 
 	// Collector, if set, makes the summary, with its SLO and percentiles.
 	Collector *results.Collector
@@ -55,7 +56,16 @@ func Run(requests iter.Seq[workload.Request], config Config) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
+	pace := config.Pace
 	for request := range requests {
+		for pace.Concurrency > 0 && in.inFlight >= pace.Concurrency {
+			in.step()
+		}
+		if pace.Closed {
+			if request.Arrival = in.now; pace.Duration > 0 && in.now >= pace.Duration {
+				break
+			}
+		}
 		in.submit(job{Request: request}, request.Arrival)
 	}
 	return in.drain(), nil

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"errors"
+	"strconv"
+	"time"
+
+	"github.com/rs/zerolog"
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/bucketwarm/bucketwarm/internal/workload"
+)
+
+// flagAliases maps the names in `vllm bench serve` to ours.
+var flagAliases = map[string]string{
+	"dataset-path":    "trace",
+	"num-prompts":     "requests",
+	"max-concurrency": "concurrency",
+	"base-url":        "url",
+}
+
+// addWorkloadFlags binds --trace and the flags of [addTrafficFlags] to spec.
+func addWorkloadFlags(cmd *cobra.Command, spec *workload.Spec) {
+	cmd.Flags().StringVar(&spec.Trace, "trace", "", "`FILE` with a trace or a table of lengths (default: a built-in synthetic chat trace)")
+	addTrafficFlags(cmd, spec)
+}
+
+// addTrafficFlags binds the flags that reshape a trace to spec, whose values are their defaults.
+func addTrafficFlags(cmd *cobra.Command, spec *workload.Spec) {
+	flags := cmd.Flags()
+	flags.Var((*count)(&spec.Requests), "requests", "stop after this many requests; also --num-prompts")
+	flags.Var((*seconds)(&spec.Duration), "duration", "stop sending after this long, as in 90 or 5m")
+	flags.Float64Var(&spec.Speed, "speed", spec.Speed, "replay arrivals `X` times as fast")
+	flags.Var((*seconds)(&spec.Jitter), "jitter", "put each arrival off by up to this long, for a trace with coarse timestamps")
+	flags.Float64Var(&spec.Rate, "request-rate", spec.Rate, "draw arrivals at `RATE` a second in place of the trace's; inf sends all at once")
+	flags.Float64Var(&spec.Burstiness, "burstiness", spec.Burstiness, "gamma `SHAPE` of the gaps between drawn arrivals: 1 is Poisson, less is burstier")
+	flags.Var((*count)(&spec.Concurrency), "concurrency", "keep this many requests in flight; with --request-rate, at most this many")
+	flags.Var((*count)(&spec.Input), "random-input-len", "prompt tokens, in place of the trace's")
+	flags.Var((*count)(&spec.Output), "random-output-len", "output tokens, in place of the trace's")
+	flags.Float64Var(&spec.RangeRatio, "random-range-ratio", spec.RangeRatio, "vary those lengths by up to this `SHARE` either way")
+	flags.Var(&spec.Mix, "mix", "shares of parallel samples and beam widths, as in n1=0.6,n4=0.3,beam2=0.1")
+	flags.Uint64Var(&spec.Seed, "seed", spec.Seed, "`N` that every random draw follows from")
+	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		if ours, ok := flagAliases[name]; ok {
+			name = ours
+		}
+		return pflag.NormalizedName(name)
+	})
+}
+
+// logSkipped tells of the rows that a workload has left out.
+func logSkipped(log zerolog.Logger, w *workload.Workload) {
+	if w.Skipped != (workload.Skipped{}) {
+		log.Warn().Int("failed_in_trace", w.Skipped.Failed).Int("too_long", w.Skipped.TooLong).Msg("Left out requests of the trace")
+	}
+}
+
+// seconds is a flag for a length of time: a number of seconds, or a number with a unit.
+type seconds time.Duration
+
+func (*seconds) Type() string { return "TIME" }
+
+func (s *seconds) String() string {
+	if *s == 0 {
+		return "0"
+	}
+	return time.Duration(*s).String()
+}
+
+func (s *seconds) Set(text string) error {
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "s"
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d < 0 {
+		return errors.New("want seconds, or a time like 500ms or 5m")
+	}
+	*s = seconds(d)
+	return nil
+}
