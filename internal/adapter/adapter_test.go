@@ -1,0 +1,227 @@
+package adapter
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"testing/fstest"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/engines"
+	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+)
+
+// command splits "NAME=VALUE... program arguments..." at spaces.
+func command(line string) Command {
+	words := strings.Fields(line)
+	split := slices.IndexFunc(words, func(word string) bool { return !strings.Contains(word, "=") })
+	return Command{Env: words[:split], Args: words[split:]}
+}
+
+func (c Command) line() string { return strings.Join(slices.Concat(c.Env, c.Args), " ") }
+
+// inFolder moves to a folder with config files, and Python installations that cannot be run.
+func inFolder(t *testing.T) {
+	t.Chdir(t.TempDir())
+	for path, text := range map[string]string{
+		"limits.yaml": "model: m\nmax_num_seqs: 8\nmax-model-len: 4096\ndisable-log-stats: false\nspeculative-config: {num_speculative_tokens: 2}\n",
+		"graphs.yaml": "max-cudagraph-capture-size: 64\ncompilation_config: {cudagraph_capture_sizes: [64], mode: 3}\n",
+		"quiet.yaml":  "disable_log_stats: true\n",
+		"broken.yaml": "secret-token\n",
+
+		"old/lib/python3.12/site-packages/vllm-0.10.2.dist-info/METADATA":             "",
+		"old/lib/python3.12/site-packages/vllm_gaudi-0.10.1.dist-info/METADATA":       "",
+		"old/lib/python3.12/site-packages/sglang/srt/server_args.py":                  `"--cuda-graph-bs"`,
+		"mid/lib/python3.12/site-packages/sglang/srt/server_args.py":                  `"--cuda-graph-bs" "--piecewise-cuda-graph-tokens"`,
+		"new/lib/python3.12/site-packages/sglang/srt/server_args.py":                  `cuda_graph_bs_decode: list`,
+		"new/lib/python3.12/site-packages/vllm-0.0.0+g017e9f4448.dist-info/METADATA":  "",
+		"new/lib/python3.12/site-packages/vllm_gaudi-0.19.1.post1.dist-info/METADATA": "",
+	} {
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o600)); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func inspect(t *testing.T, name, line string) *Engine {
+	t.Helper()
+	e, err := Inspect(name, command(line))
+	if err != nil {
+		t.Fatalf("%s: %v", line, err)
+	}
+	return e
+}
+
+// expect compares a command with want, or if want starts with "!", an error with the rest.
+func expect(t *testing.T, given string, got Command, err error, want string) {
+	t.Helper()
+	if reason, fails := strings.CutPrefix(want, "!"); fails && (err == nil || !strings.Contains(err.Error(), reason)) || !fails && got.line() != want {
+		t.Errorf("%s\n got %s (%v)\nwant %s", given, got.line(), err, want)
+	}
+}
+
+func TestDetect(t *testing.T) {
+	habana := &fstest.MapFile{Data: []byte("0x1da3\n")}
+	const vendor, nvidia = "sys/class/accel/accel0/device/vendor", "dev/nvidiactl"
+	for _, c := range []struct {
+		args []string
+		root fstest.MapFS
+		want string
+	}{
+		{[]string{"/opt/bin/vllm", "serve"}, fstest.MapFS{vendor: habana}, "vllm-gaudi"},
+		{[]string{"python3", "-m", "vllm.entrypoints.openai.api_server"}, fstest.MapFS{nvidia: {}, vendor: {Data: []byte("0x8086")}}, "vllm"},
+		{[]string{"bash", "-lc", "exec vllm serve m"}, fstest.MapFS{nvidia: {}}, "vllm"},
+		{[]string{"python3", "-m", "sglang.launch_server", "--model", "/models/vllm"}, nil, "sglang"},
+		{[]string{"vllm", "serve"}, fstest.MapFS{nvidia: {}, vendor: habana}, ""},
+		{[]string{"vllm", "serve"}, nil, ""},
+		{[]string{"./start.sh"}, fstest.MapFS{nvidia: {}}, ""},
+	} {
+		if got, err := detect(Command{Args: c.args}, c.root); got != c.want || got == "" && !strings.Contains(err.Error(), "--engine") {
+			t.Errorf("%v: got %q, %v; want %q", c.args, got, err, c.want)
+		}
+	}
+}
+
+func TestInspect(t *testing.T) {
+	inFolder(t)
+	type limits = bucketing.Limits
+	for _, c := range []struct {
+		engine, line, url string
+		want              limits
+	}{
+		{"vllm-gaudi", "VLLM_CONTIGUOUS_PA=True VLLM_PROMPT_BS_BUCKET_MAX=4 vllm serve m --max_num_seqs=16 --max-model-len 32K --max-num-batched 2.5k --num-gpu-blocks-override 900",
+			"http://127.0.0.1:8000", limits{MaxNumSeqs: 16, MaxModelLen: 32768, MaxNumBatchedTokens: 2500, KVBlocks: 900, ContiguousPA: true, MaxPrefillBatch: 4}},
+		{"vllm", "vllm serve --max-num-seqs 1 --max-num-seqs 4 --config limits.yaml --host :: --port 1234",
+			"http://[::1]:1234", limits{MaxNumSeqs: 4, MaxModelLen: 4096, SpeculativeTokens: 2}},
+		{"vllm", "vllm serve m --max-model-len -1 -tp 4 -cc.pass_config.enable_sp=true -cc.max_cudagraph_capture_size 96 --uds /s",
+			"", limits{SizeMultiple: 4, MaxCaptureSize: 96}},
+		{"sglang", "python -m sglang.launch_server --model m --tp 8 --dp 2 --enable-dp-attention --max-running-requests 64 --chunked-prefill-size 8192 --cuda-graph-max-bs 32 --host 0.0.0.0",
+			"http://127.0.0.1:30000", limits{MaxNumSeqs: 32, MaxNumBatchedTokens: 4096, SizeMultiple: 4, MaxCaptureSize: 32}},
+	} {
+		if e := inspect(t, c.engine, c.line); e.Limits != c.want || e.URL != c.url || e.Model != "m" {
+			t.Errorf("%s: got %+v, %q, %q", c.line, e.Limits, e.URL, e.Model)
+		}
+	}
+	if _, err := Inspect("vllm", command("vllm serve --config broken.yaml")); err == nil || strings.Contains(err.Error(), "secret") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestLimitsComeFromTheCommandThenTheFileThenTheLog(t *testing.T) {
+	got := inspect(t, "vllm-gaudi", "vllm serve m --max-num-seqs 1").InForce(
+		bucketing.Limits{MaxNumSeqs: 2, MaxModelLen: 2, ContiguousPA: true},
+		enginelog.Facts{Limits: bucketing.Limits{MaxNumSeqs: 3, MaxModelLen: 3, KVBlocks: 3}})
+	if want := (bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 2, KVBlocks: 3, MaxNumBatchedTokens: 2048, BlockSize: 128}); got != want {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestRecord(t *testing.T) {
+	inFolder(t)
+	for _, c := range []struct{ engine, given, want string }{
+		{"vllm-gaudi", "VLLM_DEBUG=steps vllm serve m", "VLLM_PROFILER_ENABLED=true VLLM_DEBUG=steps,fwd vllm serve m"},
+		{"vllm-gaudi", "VLLM_PROFILER_ENABLED=full vllm serve m", "VLLM_PROFILER_ENABLED=full VLLM_DEBUG=fwd vllm serve m"},
+		{"vllm-gaudi", "old/bin/vllm serve m", "VLLM_PROFILER_ENABLED=true old/bin/vllm serve m"},
+		{"vllm-gaudi", "VLLM_MERGED_PREFILL=1 vllm serve m", "!VLLM_MERGED_PREFILL"},
+		{"vllm", "new/bin/vllm serve m --config limits.yaml", "new/bin/vllm serve m --config limits.yaml " + stepsFlag},
+		{"vllm", "vllm serve m -dp 2 -asc 1 " + stepsFlag, "vllm serve m -dp 2 -asc 1 " + stepsFlag},
+		{"vllm", "vllm serve m -dp 2", "!--api-server-count 1"},
+		{"vllm", "vllm serve m --disable_log_stats", "!--disable-log-stats"},
+		{"vllm", "vllm serve m --config quiet.yaml", "!--disable-log-stats"},
+		{"vllm", "VLLM_LOGGING_LEVEL=warning vllm serve m", "!VLLM_LOGGING_LEVEL"},
+		{"vllm", "old/bin/vllm serve m", "!vLLM 0.10.2"},
+		{"vllm", "sh -c vllm", "!inside sh -c"},
+		{"sglang", "sglang serve --decode-log-interval=10 --tp 2", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=false sglang serve --tp 2 --decode-log-interval 1"},
+		{"sglang", "sglang serve --log-level warning", "!--log-level"},
+	} {
+		e := inspect(t, c.engine, c.given)
+		got, err := e.Record(e.Command)
+		expect(t, c.given, got.Command, err, c.want)
+	}
+}
+
+func TestApply(t *testing.T) {
+	inFolder(t)
+	const sizes = sizesFlag + " 4 32"
+	for _, c := range []struct{ engine, given, want string }{
+		{"vllm-gaudi", "VLLM_HPU_FSDPA_SLICE_ENABLED=1 new/bin/vllm serve m", "VLLM_BUCKETING_FROM_FILE=b.txt VLLM_HPU_FSDPA_SLICE_ENABLED=false new/bin/vllm serve m"},
+		{"vllm-gaudi", "old/bin/vllm serve m", "!vllm-gaudi 0.10.1"},
+		{"vllm-gaudi", "vllm serve m -dp 2", "!data-parallel"},
+		{"vllm-gaudi", "vllm serve --config limits.yaml", "!speculative"},
+
+		{"vllm", "vllm serve --cudagraph_capture_sizes 1 2 m --max-cudagraph-capture-size=2", "vllm serve m " + sizes},
+		{"vllm", "vllm serve m --cuda-graph-sizes 9 --max-cudagraph 9 -cc.mode=3", "vllm serve m -cc.mode=3 " + sizes},
+		{"vllm", `vllm serve m -O 3 -cc {"cudagraph_capture_sizes":[1],"x":{"y":1e3}}`, `vllm serve m -O 3 --compilation-config {"x":{"y":1e3}} ` + sizes},
+		{"vllm", `vllm serve m -cc.cudagraph_capture_sizes=[1] -cc.pass_config.a true --compilation_config={"lost":1} -cc.custom_ops+ a,b`,
+			`vllm serve m --compilation-config {"custom_ops":["a","b"],"pass_config":{"a":true}} ` + sizes},
+		{"vllm", "vllm serve m --config graphs.yaml", `vllm serve m --config graphs.yaml --compilation-config {"mode":3} --max-cudagraph-capture-size 32 ` + sizes},
+		{"vllm", "vllm serve m -cc.compile_sizes=[6,99]", "vllm serve m -cc.compile_sizes=[6,99] " + sizesFlag + " 4 6 32"},
+		{"vllm", "vllm serve m --enforce-eager --no-enforce-eager", "vllm serve m --enforce-eager --no-enforce-eager " + sizes},
+		{"vllm", "vllm serve m --enforce-eager", "!graphs off"},
+		{"vllm", "vllm serve m -cc.cudagraph_mode=none", "!graphs off"},
+		{"vllm", "old/bin/vllm serve m", "!vLLM 0.10.2"},
+
+		{"sglang", "new/bin/sglang serve --cuda-graph-bs 1 2 --cuda-graph-max-bs=2", "new/bin/sglang serve --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 32"},
+		{"sglang", "mid/bin/sglang serve", "mid/bin/sglang serve --cuda-graph-bs 4 --piecewise-cuda-graph-tokens 32"},
+		{"sglang", "old/bin/python3 -m sglang.launch_server", "old/bin/python3 -m sglang.launch_server --cuda-graph-bs 4"},
+		{"sglang", `new/bin/sglang serve --cuda-graph-config {"decode":{"bs":[9]},"prefill":{"backend":"disabled"}}`,
+			`new/bin/sglang serve --cuda-graph-config {"decode":{},"prefill":{"backend":"disabled"}} --cuda-graph-bs-decode 4`},
+		{"sglang", "new/bin/sglang serve --disable-cuda-graph", "!graphs off"},
+		{"sglang", "new/bin/sglang serve --disable-cuda-graph-padding", "!exactly"},
+	} {
+		rules, err := engines.New(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, gaudi.Defaults{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		e := inspect(t, c.engine, c.given)
+		got, _, err := e.Apply(t.Context(), e.Command, Set{rules, bucketing.NewSet(bucketing.DecodeShape(4, 0), bucketing.PrefillShape(1, 32, 0)), "b.txt"})
+		if expect(t, c.given, got, err, c.want); err != nil && !errors.Is(err, errors.ErrUnsupported) || e.Command.line() != c.given {
+			t.Errorf("%s: got %v, and the command became %s", c.given, err, e.Command.line())
+		}
+	}
+}
+
+func TestProbe(t *testing.T) {
+	for _, c := range []struct {
+		engine, given, want, log string
+		blocks                   int
+	}{
+		{"vllm-gaudi", "vllm serve m --max_num_seqs=1", "VLLM_SKIP_WARMUP=true vllm serve m --max-num-seqs 7", "Usable num_blocks: 3184, actual", 3184},
+		{"vllm", "vllm serve m", "vllm serve m --max-num-seqs 7", "GPU KV cache size: 1,600 tokens", 100},
+		{"sglang", "sglang serve --page-size 64", "sglang serve --page-size 64 --max-running-requests 7", "KV Cache is allocated. #tokens: 640, K size: 1 GB", 10},
+	} {
+		e := inspect(t, c.engine, c.given)
+		got, err := e.Probe(7)
+		expect(t, c.given, got, err, c.want)
+		log := e.NewLog()
+		log.Line([]byte(c.log))
+		if blocks, _ := e.KVSize(log.Facts()); blocks != c.blocks {
+			t.Errorf("%s: got %d blocks, want %d", c.log, blocks, c.blocks)
+		}
+	}
+}
+
+// FuzzCommandLine checks that no command line gives limits out of range or a panic.
+func FuzzCommandLine(f *testing.F) {
+	f.Add(`serve m --max-num-seqs=1k -cc.a.b+ x,y -cc {"compile_sizes":[2]} --cuda-graph-sizes 1 2`)
+	f.Fuzz(func(t *testing.T, line string) {
+		if strings.Contains(strings.ReplaceAll(line, "_", "-"), "--con") {
+			t.Skip("would read a file")
+		}
+		e, err := Inspect("vllm", Command{Args: append([]string{"vllm"}, strings.Fields(line)...)})
+		if err != nil {
+			return
+		}
+		rules, err := engines.New("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, gaudi.Defaults{})
+		if err := errors.Join(err, e.Limits.Validate()); err != nil {
+			t.Fatal(err)
+		}
+		if cmd, _, err := e.Apply(t.Context(), e.Command, Set{Rules: rules, Buckets: rules.Default()}); err == nil && cmd.Args[len(cmd.Args)-1] != "16" {
+			t.Errorf("the list is not last in %q", cmd.Args)
+		}
+	})
+}
