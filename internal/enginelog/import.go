@@ -40,8 +40,8 @@ type Imported struct {
 	// Usage is empty if they hold no steps.
 	Usage   bucketing.Usage
 	Channel Channel
-	// Runs has a checksum of each file that gave steps.
-	Runs  []string
+	// Runs has the checksum of each file that gave steps, and how many.
+	Runs  map[string]int64
 	Model string
 	// Limits are those that were given, and then those in the files.
 	Limits   bucketing.Limits
@@ -118,12 +118,12 @@ func (im *importer) add(channel Channel, name, run string, usage bucketing.Usage
 	if len(usage) == 0 {
 		return
 	}
-	found := cmp.Or(im.found[channel], &Imported{Usage: bucketing.Usage{}})
-	if im.found[channel] = found; slices.Contains(found.Runs, run) {
+	found := cmp.Or(im.found[channel], &Imported{Usage: bucketing.Usage{}, Runs: map[string]int64{}})
+	if im.found[channel] = found; found.Runs[run] > 0 {
 		im.warn("%s is a copy of an earlier file, and is counted once", name)
 		return
 	}
-	found.Runs = append(found.Runs, run)
+	found.Runs[run] = usage.Steps()
 	found.Usage.Add(usage)
 }
 

@@ -213,7 +213,9 @@ func TestWarmupLines(t *testing.T) {
 	fork := mustImport(t, "vllm-gaudi", sample(t, "fork-warmup.log"))
 	var seconds float64
 	for _, warmup := range fork.Warmups {
-		seconds += warmup.Seconds
+		if seconds += warmup.Seconds; warmup.Seconds == 0 {
+			t.Errorf("%v took no time", warmup.Bucket)
+		}
 	}
 	same(t, "buckets and seconds", []float64{float64(len(fork.Warmups)), seconds}, []float64{10, 7})
 	same(t, "usage", fork.Usage, bucketing.Usage{prefill(1, 1920, 0): 1})

@@ -40,7 +40,8 @@ type passKey struct {
 // warmups takes each bucket's time and memory from the differences between marks.
 type warmups struct {
 	open   map[*source]mark
-	passes map[passKey]Warmup
+	seen   map[passKey]bool
+	passes map[string][]Warmup // in the order of the log
 }
 
 var (
@@ -84,7 +85,7 @@ func (l *Log) warmupLine(s *source, line, rest []byte) {
 	l.bars[string(m[2])] = max(l.bars[string(m[2])], next.index-1)
 	l.warmups.close(s, next)
 	if l.warmups.open == nil {
-		l.warmups = warmups{map[*source]mark{}, map[passKey]Warmup{}}
+		l.warmups = warmups{map[*source]mark{}, map[passKey]bool{}, map[string][]Warmup{}}
 	}
 	if len(l.warmups.open) < maxSources {
 		l.warmups.open[s] = next
@@ -101,7 +102,7 @@ func (w *warmups) end(s *source, line []byte) {
 func (w *warmups) close(s *source, next mark) {
 	open, ok := w.open[s]
 	follows := next.pass == open.pass && next.index == open.index+1 || next.index == 1 && open.index == open.last
-	if !ok || !follows || len(w.passes) >= maxRemembered {
+	if !ok || !follows || len(w.seen) >= maxRemembered {
 		return
 	}
 	cost := Warmup{open.bucket, math.NaN(), max(0, open.freeBytes-next.freeBytes)}
@@ -109,8 +110,9 @@ func (w *warmups) close(s *source, next mark) {
 		cost.Seconds = next.at.Sub(open.at).Seconds()
 	}
 	// The first pass counts: a bucket that is run again has been compiled already.
-	if _, seen := w.passes[passKey{open.pass, open.bucket}]; !seen {
-		w.passes[passKey{open.pass, open.bucket}] = cost
+	if key := (passKey{open.pass, open.bucket}); !w.seen[key] {
+		w.seen[key] = true
+		w.passes[open.pass] = append(w.passes[open.pass], cost)
 	}
 }
 
@@ -120,9 +122,40 @@ func (l *Log) Warmups() []Warmup {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	total := map[bucketing.Shape]Warmup{}
-	for key, cost := range l.warmups.passes {
-		sum := total[key.bucket]
-		total[key.bucket] = Warmup{key.bucket, sum.Seconds + cost.Seconds, sum.Bytes + cost.Bytes}
+	for _, pass := range l.warmups.passes {
+		pass = slices.Clone(pass)
+		spread(pass, func(w *Warmup) *float64 { return &w.Seconds })
+		spread(pass, func(w *Warmup) *float64 { return &w.Bytes })
+		for _, cost := range pass {
+			sum := total[cost.Bucket]
+			total[cost.Bucket] = Warmup{cost.Bucket, sum.Seconds + cost.Seconds, sum.Bytes + cost.Bytes}
+		}
 	}
 	return slices.SortedFunc(maps.Values(total), func(a, b Warmup) int { return a.Bucket.Compare(b.Bucket) })
+}
+
+// spread shares each difference with the buckets beside it that showed none. The log has whole
+// seconds and four digits of memory, so a bucket that seems free has only been rounded away.
+func spread(pass []Warmup, field func(*Warmup) *float64) {
+	var groups [][]*float64
+	var group []*float64
+	for i := range pass {
+		if value := field(&pass[i]); !math.IsNaN(*value) {
+			if group = append(group, value); *value > 0 {
+				groups, group = append(groups, group), nil
+			}
+		}
+	}
+	if last := len(groups) - 1; last >= 0 {
+		groups[last] = append(groups[last], group...)
+	}
+	for _, group := range groups {
+		var sum float64
+		for _, value := range group {
+			sum += *value
+		}
+		for _, value := range group {
+			*value = sum / float64(len(group))
+		}
+	}
 }
