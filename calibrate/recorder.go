@@ -79,6 +79,13 @@ func (r *Recorder) Usage() bucketing.Usage {
 	return usage
 }
 
+func (r *Recorder) steps() (steps int64) {
+	for c := range r.cells {
+		steps += c.count.Load()
+	}
+	return steps
+}
+
 // cells yields the cells that have counted something.
 func (r *Recorder) cells(yield func(*cell) bool) {
 	for table := r.newest.Load(); table != nil; table = table.older {

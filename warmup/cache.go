@@ -23,6 +23,7 @@ type Cache[In, Out any] struct {
 	rules bucketing.Rules
 	ranks group[In, Out]
 	log   zerolog.Logger
+	debug bool // asked once, to keep the cost of logging off every step
 
 	// Steps share gate. Warm and Close hold it alone, since they free graphs.
 	gate     sync.RWMutex
@@ -66,7 +67,7 @@ func New[In, Out any](rules bucketing.Rules, buckets bucketing.Set, log zerolog.
 	if len(ranks) == 0 {
 		panic("warmup: no backend")
 	}
-	c := &Cache[In, Out]{rules: rules, ranks: ranks, log: log, slots: map[bucketing.Shape]*slot[In, Out]{}}
+	c := &Cache[In, Out]{rules: rules, ranks: ranks, log: log, debug: log.Debug().Enabled(), slots: map[bucketing.Shape]*slot[In, Out]{}}
 	c.use(buckets)
 	return c
 }
@@ -129,7 +130,7 @@ func (c *Cache[In, Out]) Run(ctx context.Context, shape bucketing.Shape, in In) 
 			return out, err
 		}
 	}
-	if c.log.GetLevel() <= zerolog.DebugLevel {
+	if c.debug {
 		for rank := range c.ranks {
 			c.log.Debug().Stringer("shape", shape).Stringer("bucket", s.bucket).Int("rank", rank).Msg("step")
 		}
