@@ -63,6 +63,8 @@ func newRootCommand() *cobra.Command {
 	root.AddCommand(
 		newConvertCommand(),
 		newImportCommand(),
+		newBenchCommand(),
+		newSimulateCommand(),
 		newVersionCommand(),
 	)
 	return root

@@ -16,6 +16,7 @@ import (
 	"unicode"
 
 	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
 // maxReplyBytes bounds a reply that is not streamed, and each event of one that is.
@@ -60,7 +61,7 @@ func Connect(ctx context.Context, config Config) (*Client, error) {
 		c.endpoint = base.JoinPath("chat", "completions").String()
 	}
 	// A server that has been told which model to use need not list any.
-	if err = c.findModel(ctx, base.JoinPath("models").String()); err != nil && (c.Model == "" || errors.Is(err, ErrUnreachable)) {
+	if err = c.findModel(ctx, base.JoinPath("models").String()); err != nil && (c.Model == "" || errors.Is(err, errUnreachable)) {
 		err = fmt.Errorf("list the models of %s: %w", base.Host, err)
 	} else if err = nil; config.Chat || config.Text {
 		err = c.learnWording(ctx)
@@ -72,8 +73,49 @@ func Connect(ctx context.Context, config Config) (*Client, error) {
 	return c, nil
 }
 
-// ErrUnreachable is wrapped by the error of a [Connect] that got no answer.
-var ErrUnreachable = errors.New("no answer")
+var errUnreachable = errors.New("no answer")
+
+// Await is [Connect], tried again for up to patience until the server completes a short request.
+// With no patience, it sends none.
+func Await(ctx context.Context, config Config, patience time.Duration) (*Client, error) {
+	if patience == 0 {
+		return Connect(ctx, config)
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var last error
+	for {
+		c, err := Connect(ctx, config)
+		if err == nil {
+			if err = c.Warm(ctx, workload.Request{Input: 8, Output: 1}, 1); err == nil {
+				return c, nil
+			}
+			c.Close()
+		}
+		if ctx.Err() == nil || last == nil {
+			last = err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, fmt.Errorf("the server was not ready in %v: %w", patience, last)
+		case <-time.After(250 * time.Millisecond):
+		}
+	}
+}
+
+// The names that vLLM's benchmark has for the two APIs.
+const (
+	CompletionsBackend = "openai"
+	ChatBackend        = "openai-chat"
+)
+
+// Backend names the API in use.
+func (c *Client) Backend() string {
+	if c.config.Chat {
+		return ChatBackend
+	}
+	return CompletionsBackend
+}
 
 // Close closes the idle connections.
 func (c *Client) Close() { c.http.CloseIdleConnections() }
@@ -117,7 +159,7 @@ func (c *Client) exchange(ctx context.Context, method, address string, body []by
 	}
 	reply, err := c.http.Do(request)
 	if err != nil {
-		err = fmt.Errorf("%w: %w", ErrUnreachable, rootCause(err))
+		err = fmt.Errorf("%w: %w", errUnreachable, rootCause(err))
 	} else {
 		defer reply.Body.Close() //nolint:errcheck // nothing is lost if closing a reply fails
 		if reply.StatusCode == http.StatusOK {

@@ -1,8 +1,12 @@
 package results
 
 import (
+	"iter"
+	"maps"
 	"math"
 	"math/bits"
+	"slices"
+	"strconv"
 	"time"
 )
 
@@ -11,6 +15,16 @@ type Stats struct {
 	Mean, Median, Std float64
 	// Percentiles has the values at some percentiles, such as 99.
 	Percentiles map[float64]float64
+}
+
+// All yields each figure under its name in JSON keys: mean, median, std, p99.
+func (s Stats) All() iter.Seq2[string, float64] {
+	return func(yield func(string, float64) bool) {
+		more := yield("mean", s.Mean) && yield("median", s.Median) && yield("std", s.Std)
+		for _, p := range slices.Sorted(maps.Keys(s.Percentiles)) {
+			more = more && yield("p"+strconv.FormatFloat(p, 'f', -1, 64), s.Percentiles[p])
+		}
+	}
 }
 
 // binBits splits each power of two into bins 0.2% wide or less.

@@ -67,6 +67,19 @@ func (s Spec) Pace() Pace {
 	return Pace{Concurrency: s.Concurrency}
 }
 
+func (s Spec) drawnRate() float64 {
+	switch {
+	case s.Pace().Closed:
+		return math.Inf(1)
+	case s.Trace == "":
+		return cmp.Or(s.Rate, builtinRate)
+	}
+	return s.Rate
+}
+
+// ArrivalRate is the mean of the arrivals a second, or zero if they are a trace's own.
+func (s Spec) ArrivalRate() float64 { return s.drawnRate() * cmp.Or(s.Speed, 1) }
+
 // Endless reports whether only its [Pace] ends the workload, so that it cannot be loaded.
 func (s Spec) Endless() bool { return s.Pace().Closed && s.Duration > 0 && s.Requests == 0 }
 
@@ -155,12 +168,7 @@ func (w *Workload) generate(yield func(Request) bool) error {
 	if err := s.validate(); err != nil {
 		return err
 	}
-	if s.Trace == "" {
-		s.Rate = cmp.Or(s.Rate, builtinRate)
-	}
-	if w.spec.Pace().Closed {
-		s.Rate = math.Inf(1)
-	}
+	s.Rate = s.drawnRate()
 	rows := source{spec: s, random: s.random(rowStream)}
 	arrival, lengths, mix := s.arrivals(), s.random(lengthStream), s.random(mixStream)
 	longest := min(cmp.Or(s.MaxModelLen, MaxTokens), MaxTokens)
