@@ -66,6 +66,7 @@ func newRootCommand() *cobra.Command {
 		newBenchCommand(),
 		newSimulateCommand(),
 		newServeCommand(),
+		newRunCommand(),
 		newVersionCommand(),
 	)
 	return root

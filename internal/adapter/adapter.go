@@ -46,6 +46,9 @@ type dialect interface {
 	probe(cmd Command, maxNumSeqs int) Command
 }
 
+// ErrUnknownEngine is the error for a name that is no engine's.
+var ErrUnknownEngine = errors.New("unknown engine")
+
 // Inspect reads a command line of the named engine, or with no name, of the one that [Detect] finds.
 func Inspect(name string, cmd Command) (*Engine, error) {
 	if len(cmd.Args) == 0 {
@@ -71,7 +74,7 @@ func Inspect(name string, cmd Command) (*Engine, error) {
 	case builtin.Name:
 		return nil, errors.New("the built-in engine needs no wrapper: run bucketwarm serve by itself")
 	default:
-		return nil, fmt.Errorf("unknown engine %q: want %s, %s or %s", name, gaudi.Name, cuda.VLLMName, cuda.SGLangName)
+		return nil, fmt.Errorf("%w %q: want %s, %s or %s", ErrUnknownEngine, name, gaudi.Name, cuda.VLLMName, cuda.SGLangName)
 	}
 	if err != nil {
 		return nil, err
@@ -95,7 +98,7 @@ func Unknown(cmd Command) *Engine {
 // serverURL is where a server with these flags can be reached from this machine.
 func serverURL(flags options, defaultPort string) string {
 	port := cmp.Or(flags.text("--port"), defaultPort)
-	if _, err := strconv.ParseUint(port, 10, 16); err != nil || flags.has("--uds") {
+	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || flags.has("--uds") {
 		return ""
 	}
 	host := strings.Trim(flags.text("--host"), "[]")
@@ -116,6 +119,28 @@ func (e *Engine) InForce(file bucketing.Limits, facts enginelog.Facts) bucketing
 	// These are off unless they are asked for, so a file cannot stand in for the command.
 	file.ContiguousPA, file.MaxPrefillBatch = false, min(file.MaxPrefillBatch, 1)
 	return e.dialect.assume(e.Limits.Or(file).Or(facts.Limits), facts)
+}
+
+// LimitFlags gives the engine's own flag for each of the named limits.
+func (e *Engine) LimitFlags(names []string) (flags []string) {
+	own := map[string]string{"kv_blocks": "--num-gpu-blocks-override"}
+	if e.Name == cuda.SGLangName {
+		own = map[string]string{"max_num_seqs": "--max-running-requests", "max_num_batched_tokens": "--chunked-prefill-size"}
+	}
+	for _, name := range names {
+		flags = append(flags, cmp.Or(own[name], "--"+strings.ReplaceAll(name, "_", "-")))
+	}
+	return flags
+}
+
+// Actual returns the limits of an engine that has started: those that it logged, and for the rest,
+// those that it was expected to have.
+func (e *Engine) Actual(expected bucketing.Limits, facts enginelog.Facts) bucketing.Limits {
+	said := facts.Limits.Or(e.Limits)
+	if facts.ListedArgs && e.Name == gaudi.Name { // only there are the defaults certain
+		said = e.dialect.assume(said, facts)
+	}
+	return e.dialect.assume(said.Or(expected), facts)
 }
 
 // NewLog returns a reader for the output of the engine, started as it was given.

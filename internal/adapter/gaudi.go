@@ -26,6 +26,9 @@ func SkipGaudiWarmup(cmd Command) Command {
 	return cmd.withEnv("VLLM_SKIP_WARMUP=true")
 }
 
+// SkipsGaudiWarmup reports whether vllm-gaudi will warm nothing.
+func SkipsGaudiWarmup(cmd Command) bool { return isOn(cmd.Getenv("VLLM_SKIP_WARMUP")) }
+
 // plugin is vLLM with vllm-gaudi.
 type plugin struct {
 	// otherShapes names a mode whose steps are not looked up as the rules say.

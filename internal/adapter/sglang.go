@@ -70,8 +70,15 @@ func inspectSGLang(e *Engine, cmd Command) (dialect, error) {
 	return sglang{flags}, err
 }
 
-// assume has nothing to add: SGLang's defaults depend on the GPU, and it logs them.
-func (sglang) assume(known bucketing.Limits, _ enginelog.Facts) bucketing.Limits { return known }
+// assume adds nothing, since SGLang logs its defaults. But left to itself it sizes its request pool
+// by the memory that happens to be free, which must not make two starts differ.
+func (s sglang) assume(known bucketing.Limits, _ enginelog.Facts) bucketing.Limits {
+	const smallestUsualPool = 2048
+	if !s.flags.has("--max-running-requests") {
+		known.MaxNumSeqs = min(known.MaxNumSeqs, smallestUsualPool)
+	}
+	return known
+}
 
 func (s sglang) record(cmd Command) (Recording, error) {
 	if !slices.Contains([]string{"", "info", "debug"}, strings.ToLower(s.flags.text("--log-level"))) {

@@ -53,9 +53,6 @@ func (f *Follower) names() (names []string) {
 	return names
 }
 
-// Found reports whether the engine has written a file.
-func (f *Follower) Found() bool { return len(f.files) > 0 }
-
 // Limits are those that the files have given.
 func (f *Follower) Limits() (limits bucketing.Limits) {
 	for _, file := range f.files {

@@ -38,6 +38,7 @@ var gaudiRules = []rule{
 		l.warmups.end(s, line)
 		l.facts.WarmupRan = true
 	}),
+	on("Warmup finished in ", totals),
 	on("Skipping warmup", func(l *Log, line, _ []byte) {
 		s := l.process(line)
 		s.keep(l.usage)

@@ -37,12 +37,16 @@ type Facts struct {
 	FullGraphs int
 	// Warmed counts the graphs that have been warmed.
 	Warmed int
+	// WarmupSeconds and GraphBytes are what warmup took on one rank, by the engine's own account.
+	WarmupSeconds, GraphBytes float64
 	// Ready means that the server has finished starting.
 	Ready bool
 	// Silenced means that the engine has said that it will log no steps.
 	Silenced bool
-	// Rejected means that the engine did not know one of its arguments.
-	Rejected bool
+	// Rejected are the flags that the engine did not know.
+	Rejected []string
+	// ListedArgs means that vLLM has logged its arguments, so a limit that it left out is a default.
+	ListedArgs bool
 	// Notes say how the engine has departed from its settings.
 	Notes []string
 
@@ -101,7 +105,8 @@ func onStep(marker string, step func(l *Log, line, rest []byte) bool) rule {
 	return rule{marker: []byte(marker), step: step}
 }
 
-// New reads the output of the named engine. Under any other name it learns nothing.
+// New reads the output of the named engine. Under any other name it knows only the lines of
+// vLLM's server that do not depend on the device.
 func New(engine string, options Options) *Log {
 	l := &Log{
 		options: options, usage: bucketing.Usage{}, misses: bucketing.Usage{},
@@ -114,6 +119,8 @@ func New(engine string, options Options) *Log {
 		l.rules = slices.Concat(vllmRules, serverRules)
 	case cuda.SGLangName:
 		l.rules = sglangRules
+	default:
+		l.rules = serverRules
 	}
 	return l
 }
@@ -128,11 +135,10 @@ func (l *Log) Line(line []byte) (hide bool) {
 	}
 	for i := range l.rules {
 		r := &l.rules[i]
-		if _, rest, found := bytes.Cut(line, r.marker); !found {
-			continue
-		} else if r.step != nil {
+		switch _, rest, found := bytes.Cut(line, r.marker); {
+		case found && r.step != nil:
 			return r.step(l, line, rest) && l.options.HideSteps
-		} else {
+		case found:
 			r.read(l, line, rest)
 		}
 	}
@@ -208,7 +214,23 @@ func (l *Log) bar(name string, rest []byte) int {
 	return number(m[2])
 }
 
-func rejected(l *Log, _, _ []byte) { l.facts.Rejected = true }
+var flagPattern = regexp.MustCompile(`--[\w-]+`)
+
+func rejected(l *Log, _, rest []byte) {
+	l.facts.Rejected = flagPattern.FindAllString(string(rest), maxNotes)
+}
+
+var totalsPattern = regexp.MustCompile(`^(\d+) secs, \w+ (\S+) ([KMGT]?)i?B`)
+
+// totals reads "49 secs, allocated 14.19 GiB".
+func totals(l *Log, _, rest []byte) {
+	if m := totalsPattern.FindSubmatch(rest); m != nil {
+		l.facts.WarmupSeconds = float64(number(m[1]))
+		if size := byteSize(m[2], m[3]); size > 0 {
+			l.facts.GraphBytes = size
+		}
+	}
+}
 
 // NoStepsError explains a log or a run in which an engine reported no step.
 func NoStepsError(engine string) error {

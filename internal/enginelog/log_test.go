@@ -143,7 +143,7 @@ func TestPublishedLogs(t *testing.T) {
 	} {
 		same(t, c.file, mustImport(t, c.engine, shared(t, c.file)).Usage, c.want)
 	}
-	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86})
+	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
 	same(t, "vLLM's mode", mustImport(t, "vllm", shared(t, "vllm/mode-downgrade.log")).Facts.Notes, []string{"vLLM lowered cudagraph_mode to PIECEWISE"})
 	same(t, "SGLang's start", mustImport(t, "sglang", shared(t, "sglang/capture-new.log")).Facts,
 		Facts{Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Warmed: 2, Ready: true})

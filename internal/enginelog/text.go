@@ -3,6 +3,7 @@ package enginelog
 import (
 	"bytes"
 	"math"
+	"strconv"
 )
 
 const escape = 0x1b
@@ -64,6 +65,15 @@ func between(text []byte, open, end string) ([]byte, bool) {
 	_, rest, _ := bytes.Cut(text, []byte(open))
 	inner, _, found := bytes.Cut(rest, []byte(end))
 	return inner, found
+}
+
+// byteSize reads a number of bytes with a binary prefix such as G. It is NaN if that is no number.
+func byteSize(value, prefix []byte) float64 {
+	size, err := strconv.ParseFloat(string(value), 64)
+	if err != nil || math.IsInf(size, 0) {
+		return math.NaN()
+	}
+	return math.Ldexp(size, 10*bytes.Index([]byte(" KMGT"), prefix))
 }
 
 func contains(text []byte, part string) bool { return bytes.Contains(text, []byte(part)) }

@@ -13,6 +13,7 @@ import (
 // serverRules read the lines of vLLM's server, on any device.
 var serverRules = []rule{
 	on("non-default args: {", func(l *Log, _, rest []byte) {
+		l.facts.ListedArgs = true
 		l.learn(bucketing.Limits{
 			MaxNumSeqs:          numberAfter(rest, "'max_num_seqs': "),
 			MaxNumBatchedTokens: numberAfter(rest, "'max_num_batched_tokens': "),
@@ -60,6 +61,7 @@ var vllmRules = []rule{
 			l.bar("piecewise", rest)
 		}
 	}),
+	on("Graph capturing finished in ", totals),
 	on("; setting cudagraph_mode=", func(l *Log, _, rest []byte) {
 		l.note(fmt.Sprintf("vLLM lowered cudagraph_mode to %.20s", bytes.TrimSpace(rest)))
 	}),

@@ -6,8 +6,6 @@ import (
 	"math"
 	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -64,10 +62,7 @@ func (l *Log) warmupLine(s *source, line, rest []byte) {
 	if m == nil || s.follower {
 		return
 	}
-	next := mark{pass: string(m[1]), index: number(m[3]), last: number(m[4]), at: lineTime(line), freeBytes: math.NaN()}
-	if free, err := strconv.ParseFloat(string(m[7]), 64); err == nil {
-		next.freeBytes = math.Ldexp(free, 10*strings.Index(" KMGT", cmp.Or(string(m[8]), " ")))
-	}
+	next := mark{pass: string(m[1]), index: number(m[3]), last: number(m[4]), at: lineTime(line), freeBytes: byteSize(m[7], m[8])}
 	batch, query, blocks := number(m[5]), max(numberAfter(m[6], "query_len:"), numberAfter(m[6], "seq_len:")), numberAfter(m[6], "num_blocks:")
 	switch decode := string(m[2]) == "Decode"; {
 	case decode && blocks == 0: // the oldest form has the length of each sequence

@@ -1,0 +1,135 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/adapter"
+	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/supervisor"
+	"github.com/bucketwarm/bucketwarm/internal/wrap"
+)
+
+var (
+	// After one of stopSignals the engine is draining, and has its grace period.
+	stopSignals  = []os.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGQUIT}
+	otherSignals = []os.Signal{syscall.SIGHUP, syscall.SIGUSR1, syscall.SIGUSR2}
+)
+
+func newRunCommand() *cobra.Command {
+	var options wrap.Options
+	var adminAddr string
+	cmd := &cobra.Command{
+		Use:   "run [flags] -- ENGINE...",
+		Short: "Run an unmodified vllm-gaudi, vLLM or SGLang, and calibrate or warm its buckets",
+		Long: `Run an unmodified vllm-gaudi, vLLM or SGLang, and calibrate or warm its buckets.
+
+  VLLM_HPU_CALIBRATE_BUCKETS=true  record the traffic, and save its buckets to VLLM_HPU_BUCKET_CFG
+  VLLM_HPU_BUCKET_CFG=FILE         otherwise, warm the buckets in FILE
+  BUCKETWARM_RECORD=FILE           record usage in production, fully warmed
+
+With none of them, the engine gets its arguments and environment untouched. Its output is passed
+on, signals reach its process group, and the exit code is the engine's.`,
+		Example: `  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run -- vllm serve MODEL
+  VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run --strict --admin-addr :9090 -- vllm serve MODEL`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return errors.New("no engine command: give it after --, as in: bucketwarm run -- vllm serve MODEL")
+			}
+			if options.Grace <= 0 {
+				return errors.New("--grace must be more than 0")
+			}
+			options.Command = adapter.Command{Args: args, Env: os.Environ()}
+			return runEngine(cmd, options, adminAddr)
+		},
+	}
+	cmd.Flags().SetInterspersed(false) // what follows the program is the engine's, even without --
+	addEngineFlag(cmd, &options.Engine)
+	cmd.Flags().StringVar(&adminAddr, "admin-addr", "", "serve /livez, /readyz, /metrics and /usage on `HOST:PORT`")
+	cmd.Flags().BoolVar(&options.Strict, "strict", false, "exit 2 where the engine would start on its default buckets in place of the file's")
+	cmd.Flags().DurationVar(&options.Grace, "grace", supervisor.DefaultGrace, "time from SIGTERM until the engine is killed")
+	return cmd
+}
+
+func runEngine(cmd *cobra.Command, options wrap.Options, adminAddr string) (err error) {
+	if options.Env, err = configfiles.ReadEnv(); err != nil {
+		return err
+	}
+	options.Log, options.Stdout, options.Stderr = newLogger(cmd), cmd.OutOrStdout(), cmd.ErrOrStderr()
+	options.ShowSteps, _ = cmd.Flags().GetBool("debug")
+	options.Init, options.Unwatched = true, adminAddr == ""
+	if !term.IsTerminal(int(os.Stdin.Fd())) { // to read a terminal would stop a group that is not in the foreground
+		options.Stdin = os.Stdin
+	}
+	var listener net.Listener
+	if adminAddr != "" {
+		if listener, err = net.Listen("tcp", adminAddr); err != nil {
+			return fmt.Errorf("--admin-addr: %w", err)
+		}
+		defer listener.Close() //nolint:errcheck // the server may have closed it
+	}
+
+	signals := make(chan os.Signal, 8)
+	// To catch a signal that we were told to ignore, as by nohup, would undo that for the engine.
+	signal.Notify(signals, slices.Concat(stopSignals, slices.DeleteFunc(slices.Clone(otherSignals), signal.Ignored))...)
+	defer signal.Stop(signals)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the engine outlives a reader of our output
+	preparing, stop := signal.NotifyContext(cmd.Context(), stopSignals...)
+	run, err := wrap.Start(preparing, options)
+	stop()
+	if failed, ok := errors.AsType[*supervisor.StartError](err); ok {
+		return failWith(cmd, failed.Code, err)
+	} else if errors.Is(err, context.Canceled) && len(signals) > 0 {
+		return exitCode(128 + (<-signals).(syscall.Signal))
+	} else if err != nil {
+		return err
+	}
+	if listener != nil {
+		defer serveAdmin(listener, run)()
+		options.Log.Info().Str("addr", listener.Addr().String()).Msg("serving /livez, /readyz, /metrics and /usage")
+	}
+
+	for {
+		select {
+		case sig := <-signals:
+			if slices.Contains(stopSignals, sig) {
+				run.Stop(sig.(syscall.Signal))
+			} else {
+				run.Signal(sig.(syscall.Signal))
+			}
+		case <-run.Done():
+			exit, err := run.Wait()
+			if err == nil && exit.Code != 0 {
+				return exitCode(exit.Code)
+			}
+			return err
+		}
+	}
+}
+
+func failWith(cmd *cobra.Command, code int, err error) error {
+	fmt.Fprintln(cmd.ErrOrStderr(), "bucketwarm:", err)
+	return exitCode(code)
+}
+
+func serveAdmin(listener net.Listener, run *wrap.Run) (stop func()) {
+	eager := prometheus.NewCounterFunc(prometheus.CounterOpts{
+		Name: "bucketwarm_eager_steps_total", Help: "Decode steps that a CUDA engine ran without a graph.",
+	}, func() float64 { return float64(run.EagerSteps()) })
+	server := &http.Server{Handler: admin.Routes(run, eager), ReadHeaderTimeout: 10 * time.Second}
+	go server.Serve(listener) //nolint:errcheck // it retries until it is closed
+	return func() { _ = server.Close() }
+}
