@@ -111,12 +111,20 @@ func runEngine(cmd *cobra.Command, options wrap.Options, adminAddr string) (err 
 				run.Signal(sig.(syscall.Signal))
 			}
 		case <-run.Done():
-			exit, err := run.Wait()
-			if err == nil && exit.Code != 0 {
-				return exitCode(exit.Code)
-			}
-			return err
+			return engineExit(cmd, run)
 		}
+	}
+}
+
+// engineExit is the engine's exit code, unless that would hide a failure of ours.
+func engineExit(cmd *cobra.Command, run *wrap.Run) error {
+	switch exit, err := run.Wait(); {
+	case exit.Code == 0 || errors.Is(err, wrap.ErrCannotRecord):
+		return err
+	case err != nil:
+		return failWith(cmd, exit.Code, err)
+	default:
+		return exitCode(exit.Code)
 	}
 }
 

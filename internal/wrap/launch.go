@@ -86,10 +86,13 @@ func (r *Run) prepare(ctx context.Context) (launch, error) {
 	return l, err
 }
 
+// ErrCannotRecord is wrapped by the error of a run that was refused or stopped for that reason.
+var ErrCannotRecord = errors.New("cannot record")
+
 // cannotRecord ends a calibration, which has no other purpose, but lets a production server go on.
 func (r *Run) cannotRecord(cause error) error {
 	if r.options.Env.Calibrate || r.options.Strict {
-		return fmt.Errorf("cannot record: %w", cause)
+		return fmt.Errorf("%w: %w", ErrCannotRecord, cause)
 	}
 	r.options.Log.Error().Err(cause).Msg("serving without recording")
 	return nil
