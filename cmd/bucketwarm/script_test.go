@@ -8,11 +8,15 @@ import (
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/bucketwarm/bucketwarm/internal/standin"
 )
 
 var update = flag.Bool("update", false, "rewrite the expected output in the scripts")
 
-func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"bucketwarm": main}) }
+func TestMain(m *testing.M) {
+	testscript.Main(m, map[string]func(){"bucketwarm": main, "standin": standin.Main})
+}
 
 // TestScripts runs the command as a user does. In a script, "exits N COMMAND..." asserts the
 // exact exit code.
