@@ -52,8 +52,12 @@ func Connect(ctx context.Context, config Config) (*Client, error) {
 	c := &Client{
 		Model: config.Model, config: config, clock: cmp.Or(config.Clock, new(Clock)), endpoint: base.JoinPath("completions").String(),
 		http: &http.Client{
-			// Idle connections go before uvicorn's 5 s, so that none is closed under a request.
-			Transport:     &http.Transport{Proxy: http.ProxyFromEnvironment, DisableCompression: true, MaxIdleConnsPerHost: 1 << 16, IdleConnTimeout: 2 * time.Second},
+			Transport: &http.Transport{
+				Proxy: http.ProxyFromEnvironment, DisableCompression: true, MaxIdleConnsPerHost: 1 << 16,
+				// llama.cpp closes a connection after a stream without notice, and would fail the
+				// next request on it. Only a TLS handshake costs enough to be worth that risk.
+				DisableKeepAlives: base.Scheme == "http",
+			},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
 	}

@@ -78,7 +78,7 @@ func (w wording) spell(tokens []int) string {
 	var text strings.Builder
 	for i := 0; i+w.perWord <= room; i += w.perWord {
 		text.WriteByte(' ')
-		text.WriteByte(byte('a' + tokens[i%len(tokens)]%26))
+		text.WriteByte(byte('a' + tokens[min(i, len(tokens)-1)]%26))
 	}
 	return text.String()[1:] + strings.Repeat("x", room%w.perWord)
 }

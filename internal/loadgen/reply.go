@@ -3,6 +3,7 @@ package loadgen
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -40,8 +41,7 @@ type usage struct {
 type choice struct {
 	pieces int
 	last   time.Duration
-	ended  bool
-	usage  int // tokens, from a server that counts each sample apart
+	finish string // its finish_reason, once it has ended
 }
 
 // reply builds the record of one request as its events arrive.
@@ -70,11 +70,11 @@ func (r *reply) readStream(body io.Reader) error {
 		if err != nil {
 			return fmt.Errorf("the reply was cut: %w", rootCause(err))
 		}
-		// Reading on past the last event frees the connection for another request.
-		if string(data) != "[DONE]" {
-			if err := r.add(data); err != nil {
-				return err
-			}
+		if string(data) == "[DONE]" {
+			break
+		}
+		if err := r.add(data); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -125,20 +125,13 @@ func (r *reply) add(data []byte) error {
 			return errors.New("the reply has a choice that was not asked for")
 		}
 		c, delta := &r.choices[piece.Index], piece.Delta
-		switch piece.FinishReason {
-		case "abort", "error":
-			return fmt.Errorf("the server gave up, with finish_reason %q", piece.FinishReason)
-		case "":
-		default:
-			c.ended = true
-		}
-		if e.Usage != nil && r.streamed {
-			c.usage = e.Usage.CompletionTokens
+		if c.finish = cmp.Or(piece.FinishReason, c.finish); c.finish == "abort" || c.finish == "error" {
+			return fmt.Errorf("the server gave up, with finish_reason %q", c.finish)
 		}
 		// A token can have no text. But a piece that only names the role, or only ends the
 		// reply, is none.
 		empty := piece.Text == "" && delta.Content == "" && delta.Reasoning == "" && delta.ReasoningContent == ""
-		if empty && (c.ended && c.pieces > 0 || !c.ended && delta.Role != "") {
+		if empty && (c.finish != "" && c.pieces > 0 || c.finish == "" && delta.Role != "") {
 			r.Latency = now
 			continue
 		}
@@ -154,18 +147,21 @@ func (r *reply) add(data []byte) error {
 
 // check takes the server's token counts, or without them counts pieces, and says what is missing.
 func (r *reply) check(asked workload.Request) error {
-	pieces, apart := 0, 0
+	pieces, allFull := 0, true
 	for _, c := range r.choices {
-		if !c.ended {
+		if c.finish == "" {
 			return errors.New("the reply was cut: it ended with no finish_reason")
 		}
-		pieces, apart = pieces+c.pieces, apart+c.usage
+		pieces, allFull = pieces+c.pieces, allFull && c.finish == "length"
 	}
 	wanted := asked.Output * asked.Sequences()
 	if r.OutputTokens = pieces; r.usage != nil {
 		r.InputTokens, r.OutputTokens = r.usage.PromptTokens, r.usage.CompletionTokens
-		if r.OutputTokens <= asked.Output { // it may be the count of the last sample alone
-			r.OutputTokens = max(r.OutputTokens, apart)
+		if len(r.choices) > 1 { // llama.cpp counts only one of several samples
+			if allFull && r.OutputTokens == asked.Output {
+				r.OutputTokens = wanted
+			}
+			r.OutputTokens = max(r.OutputTokens, pieces)
 		}
 		r.Resized = asked.Text == "" && r.InputTokens != asked.Input
 	}

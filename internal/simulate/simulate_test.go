@@ -141,3 +141,21 @@ func TestSpeculationIsRefused(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestConcurrency(t *testing.T) {
+	for _, test := range []struct {
+		pace        workload.Pace
+		starts, end time.Duration
+	}{
+		{workload.Pace{Concurrency: 2}, 0, 60 * ms},
+		{workload.Pace{Concurrency: 2, Closed: true, Duration: 30 * ms}, 20 * ms, 20 * ms},
+	} {
+		var got []results.Record
+		config := tenMillis(&got)
+		config.Pace = test.pace
+		result := run(config, slices.Repeat([]workload.Request{{Input: 1, Output: 2}}, 6)...)
+		if last := got[len(got)-1]; last.Start != test.starts || last.Latency != test.end || result.Engine.PeakRunning != 2 {
+			t.Errorf("%+v: got %+v", test.pace, got)
+		}
+	}
+}
