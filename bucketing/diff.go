@@ -15,6 +15,9 @@ func Diff(before, after Set) Difference {
 	return Difference{Added: after.Without(before), Removed: removed, Kept: len(before) - len(removed)}
 }
 
+// Empty reports whether the sets are the same.
+func (d Difference) Empty() bool { return len(d.Added)+len(d.Removed) == 0 }
+
 // Change is a setting that has two values.
 type Change struct {
 	Name   string `json:"name"`

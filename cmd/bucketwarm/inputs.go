@@ -81,15 +81,66 @@ func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePa
 		log := newLogger(cmd)
 		log.Warn().Msg(err.Error())
 	}
-	in.origin = flags.Or(in.file.Origin).Or(in.recording.Origin)
-	if strings.EqualFold(filepath.Ext(bucketPath), ".txt") {
-		in.origin.Engine = cmp.Or(in.origin.Engine, gaudi.Name) // it is that engine's own format
-	}
+	in.origin = flags.Or(fillOrigin(in.file.Origin, in.recording.Origin)).Or(impliedBy(bucketPath))
 	if in.rules, err = newRules(cmd, in.origin); err != nil {
 		return input{}, err
 	}
 	in.file.Buckets, err = bucketsUnder(in.file, in.rules.Limits())
 	return in, err
+}
+
+// fillOrigin takes what one file does not state from another. A file that states its limits has
+// only the modes that it names, such as contiguous_pa, as in [bucketing.DiffLimits].
+func fillOrigin(own, other configfiles.Origin) configfiles.Origin {
+	if l := other.Limits; own.Limits.MaxNumSeqs > 0 {
+		other.Limits = bucketing.Limits{MaxNumBatchedTokens: l.MaxNumBatchedTokens, MaxModelLen: l.MaxModelLen,
+			BlockSize: l.BlockSize, KVBlocks: l.KVBlocks, MaxCaptureSize: l.MaxCaptureSize}
+	}
+	return own.Or(other)
+}
+
+// impliedBy is what a bucket file's name says: the text format is vllm-gaudi's own.
+func impliedBy(path string) configfiles.Origin {
+	if strings.EqualFold(filepath.Ext(path), ".txt") {
+		return configfiles.Origin{Engine: gaudi.Name}
+	}
+	return configfiles.Origin{}
+}
+
+// readPair reads two bucket files to compare, and the usage at usagePath, if any, for both. What a
+// file does not state is taken from the other. The inputs have no rules until [resolvePair].
+func readPair(flags configfiles.Origin, paths [2]string, usagePath string) (pair [2]input, err error) {
+	var recording configfiles.Recording
+	if usagePath != "" {
+		if recording, err = configfiles.ReadUsage(usagePath); err != nil {
+			return pair, err
+		}
+	}
+	for i, path := range paths {
+		if pair[i].file, err = configfiles.ReadFile(path); err != nil {
+			return pair, err
+		}
+	}
+	for i := range pair {
+		in := &pair[i]
+		stated := fillOrigin(in.file.Origin, pair[1-i].file.Origin)
+		in.recording, in.origin = recording, flags.Or(fillOrigin(stated, recording.Origin)).Or(impliedBy(paths[0])).Or(impliedBy(paths[1]))
+		if in.file.Buckets, err = (configfiles.Env{}).Buckets(in.file, flags.Or(stated).Limits); err != nil {
+			return pair, err
+		}
+	}
+	return pair, nil
+}
+
+// resolvePair gives each input its rules.
+func resolvePair(cmd *cobra.Command, pair *[2]input) (err error) {
+	if pair[0].rules, err = newRules(cmd, pair[0].origin); err != nil {
+		return err
+	}
+	if pair[1].rules = pair[0].rules; pair[1].origin != pair[0].origin {
+		pair[1].rules, err = newRules(cmd, pair[1].origin)
+	}
+	return err
 }
 
 // bucketsUnder returns the buckets that an engine with these limits, started from this

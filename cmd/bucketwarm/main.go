@@ -67,6 +67,8 @@ func newRootCommand() *cobra.Command {
 		newSimulateCommand(),
 		newServeCommand(),
 		newRunCommand(),
+		newDiffCommand(),
+		newMergeCommand(),
 		newVersionCommand(),
 	)
 	return root
