@@ -19,44 +19,50 @@ func readTuples(path string) (File, error) {
 	if err != nil {
 		return File{}, err
 	}
-	var buckets []bucketing.Shape
+	var file tupleFile
 	number := 0
 	for line := range strings.Lines(newlines.Replace(string(text))) {
 		number++
-		if buckets, err = appendLine(buckets, line); err != nil {
+		if err := file.add(line); err != nil {
 			return File{}, &table.Error{File: path, Line: number, Err: err}
 		}
 	}
-	return File{Buckets: bucketing.NewSet(buckets...)}, nil
+	return File{Buckets: bucketing.NewSet(file.buckets...)}, nil
 }
 
 // newlines ends lines where Python does. Otherwise a comment could hide lines that the engine reads.
 var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-func appendLine(buckets []bucketing.Shape, line string) ([]bucketing.Shape, error) {
+type tupleFile struct {
+	buckets []bucketing.Shape
+	// expanded bounds the work. It also counts a line that an empty list brings to nothing.
+	expanded int
+}
+
+func (f *tupleFile) add(line string) error {
 	if len(line) > table.MaxLineBytes {
-		return nil, fmt.Errorf("the line is longer than the limit of %d MiB", table.MaxLineBytes>>20)
+		return fmt.Errorf("the line is longer than the limit of %d MiB", table.MaxLineBytes>>20)
 	}
 	line, _, _ = strings.Cut(line, "#")
 	p := tupleParser{rest: strings.TrimSpace(line)}
 	if p.rest == "" {
-		return buckets, nil
+		return nil
 	}
 	fields := p.tuple()
 	if p.err != nil {
-		return nil, p.err
+		return p.err
 	}
-	if len(buckets)+len(fields[0])*len(fields[1])*len(fields[2]) > bucketing.MaxBuckets {
-		return nil, errTooManyBuckets
+	if f.expanded += max(1, len(fields[0])) * max(1, len(fields[1])) * max(1, len(fields[2])); f.expanded > bucketing.MaxBuckets {
+		return errTooManyBuckets
 	}
 	shapes, err := bucketing.Product(bucketing.Prefill, fields[0], fields[1], fields[2])
 	for _, bucket := range shapes {
 		if bucket.Query == 1 {
 			bucket.Phase = bucketing.Decode
 		}
-		buckets = append(buckets, bucket)
+		f.buckets = append(f.buckets, bucket)
 	}
-	return buckets, err
+	return err
 }
 
 // tupleParser reads one line. Its first error sticks.

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"strings"
 )
@@ -41,13 +40,16 @@ type Reader struct {
 	budget  allowance
 	rows    *csv.Reader
 	cells   []string
+	line    int
 	file    io.Closer
 	err     error
 }
 
+var errLongRow = fmt.Errorf("a row is longer than the limit of %d MiB: look for an unclosed quote", MaxLineBytes>>20)
+
 // Open reads path up to its header. The caller closes the reader.
 func Open(path string, options Options) (*Reader, error) {
-	file, err := os.Open(path)
+	file, err := open(path, options.MaxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -65,15 +67,14 @@ func NewReader(source io.Reader, name string, options Options) (*Reader, error) 
 	if err != nil {
 		return nil, &Error{File: name, Err: err}
 	}
-	tooLong := fmt.Errorf("a row is longer than the limit of %d MiB: look for an unclosed quote", MaxLineBytes>>20)
-	r := &Reader{name: name, budget: allowance{text, MaxLineBytes + bufferBytes, tooLong}}
+	r := &Reader{name: name, budget: allowance{text, MaxLineBytes + bufferBytes, errLongRow}}
 	lines := bufio.NewReaderSize(&r.budget, bufferBytes)
 	header, fault := findHeader(lines, options)
 	if fault != nil {
 		fault.File = name
 		return nil, fault
 	}
-	r.header, r.rows = header, newCSV(lines, header.separator)
+	r.header, r.line, r.rows = header, header.line, newCSV(lines, header.separator)
 	for cell, name := range header.names {
 		if name != "" {
 			r.width = cell + 1
@@ -110,7 +111,8 @@ func (r *Reader) Next() bool {
 			r.stop(err)
 			return false
 		}
-		if r.cells = cells; slices.ContainsFunc(cells, isFilled) {
+		line, _ := r.rows.FieldPos(0)
+		if r.cells, r.line = cells, r.header.line+line; slices.ContainsFunc(cells, isFilled) {
 			r.checkWidth()
 			return r.err == nil
 		}
@@ -123,10 +125,11 @@ func isFilled(cell string) bool { return !isEmpty(cell) }
 func (r *Reader) stop(err error) {
 	if syntax, ok := errors.AsType[*csv.ParseError](err); ok {
 		r.err = &Error{r.name, r.header.line + syntax.StartLine, syntax.Err}
+	} else if errors.Is(err, errLongRow) {
+		r.err = &Error{r.name, r.line + 1, err}
 	} else if !errors.Is(err, io.EOF) {
 		r.err = &Error{File: r.name, Err: err}
 	}
-	r.cells = nil
 }
 
 func (r *Reader) checkWidth() {
@@ -141,19 +144,13 @@ func (r *Reader) checkWidth() {
 	}
 }
 
-// Line is the line on which the current row starts, or that of the header if there is no row.
-func (r *Reader) Line() int {
-	if r.cells == nil {
-		return r.header.line
-	}
-	line, _ := r.rows.FieldPos(0)
-	return r.header.line + line
-}
+// Line is the line on which the latest row starts, or that of the header before the first.
+func (r *Reader) Line() int { return r.line }
 
 // Fail records err as a fault of the current row, unless there already is an error.
 func (r *Reader) Fail(err error) {
 	if r.err == nil && err != nil {
-		r.err = &Error{r.name, r.Line(), err}
+		r.err = &Error{r.name, r.line, err}
 	}
 }
 

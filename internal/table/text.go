@@ -47,7 +47,7 @@ func Text(r io.Reader, maxBytes int64) (*bufio.Reader, error) {
 	}
 	r = transform.NewReader(r, unicode.BOMOverride(transform.Nop))
 	if maxBytes > 0 {
-		r = &allowance{r, maxBytes, fmt.Errorf("larger than the limit of %g MiB", float64(maxBytes)/(1<<20))}
+		r = &allowance{r, maxBytes, errTooLarge(maxBytes)}
 	}
 	return bufio.NewReaderSize(r, bufferBytes), nil
 }
@@ -60,7 +60,7 @@ type TextFile struct {
 
 // OpenText opens path and reads it through [Text].
 func OpenText(path string, maxBytes int64) (*TextFile, error) {
-	file, err := os.Open(path)
+	file, err := open(path, maxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -69,6 +69,18 @@ func OpenText(path string, maxBytes int64) (*TextFile, error) {
 		return nil, errors.Join(&Error{File: path, Err: err}, file.Close())
 	}
 	return &TextFile{text, file}, nil
+}
+
+// open refuses, without reading it, a file that is too large as it lies.
+func open(path string, maxBytes int64) (*os.File, error) {
+	if info, err := os.Stat(path); err == nil && maxBytes > 0 && info.Size() > maxBytes {
+		return nil, &Error{File: path, Err: errTooLarge(maxBytes)}
+	}
+	return os.Open(path)
+}
+
+func errTooLarge(maxBytes int64) error {
+	return fmt.Errorf("larger than the limit of %g MiB", float64(maxBytes)/(1<<20))
 }
 
 // ReadText returns all that [OpenText] reads from path.
