@@ -65,6 +65,7 @@ func newRootCommand() *cobra.Command {
 		newImportCommand(),
 		newBenchCommand(),
 		newSimulateCommand(),
+		newCalibrateCommand(),
 		newServeCommand(),
 		newRunCommand(),
 		newDiffCommand(),
