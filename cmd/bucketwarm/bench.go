@@ -2,15 +2,12 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"iter"
 	"math/rand/v2"
 	"os"
-	"os/signal"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -71,9 +68,8 @@ func (o *benchOptions) run(cmd *cobra.Command) error {
 	if err := o.prepare(cmd); err != nil {
 		return err
 	}
-	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	context.AfterFunc(ctx, stop) // a second signal quits at once
 
 	o.config.Chat, o.config.StopAtEOS = o.backend == loadgen.ChatBackend, !o.ignoreEOS
 	o.config.APIKey, o.config.Pace = os.Getenv("OPENAI_API_KEY"), o.spec.Pace()

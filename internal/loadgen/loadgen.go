@@ -75,6 +75,7 @@ func (c *Client) Run(ctx context.Context, requests iter.Seq[workload.Request]) (
 	encoding, stopEncoding := context.WithCancel(ctx)
 	calls, primed := make(chan call, lookahead), make(chan struct{})
 	running.Go(func() { c.encodeAll(encoding, requests, calls, sync.OnceFunc(func() { close(primed) })) })
+	reserveDescriptors()
 	<-primed
 
 	pace, origin := c.config.Pace, c.clock.now()

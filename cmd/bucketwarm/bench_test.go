@@ -1,0 +1,138 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
+)
+
+// benchLengths has 3,390 prompt tokens and 73 output tokens.
+const benchLengths = "input_tokens,output_tokens\n130,20\n2200,5\n900,1\n60,30\n100,17\n"
+
+// benchOn runs bench on benchLengths, and wants every request to succeed.
+func benchOn(t *testing.T, url, flags string) (run results.Run) {
+	t.Helper()
+	trace := filepath.Join(t.TempDir(), "lengths.csv")
+	if err := os.WriteFile(trace, []byte(benchLengths), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	var stdout, stderr bytes.Buffer
+	args := append([]string{"bench", "--json", "--url", url, "--trace", trace, "--concurrency", "3"}, strings.Fields(flags)...)
+	if code := execute(t.Context(), args, &stdout, &stderr); code != 0 || json.Unmarshal(stdout.Bytes(), &run) != nil {
+		t.Fatalf("exit code %d\n%s%s", code, &stdout, &stderr)
+	}
+	return run
+}
+
+func bodyAt(t *testing.T, url string) string {
+	response, err := http.Get(url)
+	if err != nil {
+		return ""
+	}
+	body, err := io.ReadAll(response.Body)
+	if err := errors.Join(err, response.Body.Close()); err != nil {
+		t.Fatal(err)
+	}
+	return string(body)
+}
+
+func TestBenchCountsTheTokensThatServeComputes(t *testing.T) {
+	t.Parallel()
+	port := unusedPort(t)
+	url := "http://127.0.0.1:" + port
+	server := startWrapped(t, "bucketwarm", "VLLM_SKIP_WARMUP=true BUCKETWARM_RECORD=all.usage.csv serve --port "+port)
+	server.await("the server", func() bool { return strings.Contains(bodyAt(t, url+"/metrics"), "bucketwarm_ready 1") })
+
+	run := benchOn(t, url, "")
+	recording, err := configfiles.DecodeUsage("/usage", strings.NewReader(bodyAt(t, url+"/usage")), "")
+	var computed [2]int
+	for shape, steps := range recording.Usage {
+		computed[shape.Phase] += shape.Batch * shape.Query * int(steps)
+	}
+	// A prefill gives the first token of its request.
+	if err != nil || run.InputTokens != 3390 || run.OutputTokens != 73 || computed[bucketing.Prefill] != 3390 || computed[bucketing.Decode]+run.Completed != 73 {
+		t.Errorf("bench counted %d and %d tokens, and serve computed %v: %v", run.InputTokens, run.OutputTokens, computed, err)
+	}
+	if run = benchOn(t, url, "--mix n2=1 --text-prompts --max-model-len 1000"); run.InputTokens != 1190 || run.OutputTokens != 2*68 || run.Skipped.TooLong != 1 {
+		t.Errorf("got %+v", run.Totals)
+	}
+}
+
+func TestBenchCountsTheTokensThatLlamaServerDoes(t *testing.T) {
+	if os.Getenv("BUCKETWARM_TEST_PEERS") != "1" {
+		t.Skip("set BUCKETWARM_TEST_PEERS=1 to run llama.cpp's server")
+	}
+	t.Parallel()
+	port := unusedPort(t)
+	url := "http://127.0.0.1:" + port
+	server := startWrapped(t, "bash", sharedtest.Path(t, "peers", "llama-server")+" "+port+" --no-cache-prompt")
+	server.await("the server", func() bool { return strings.Contains(bodyAt(t, url+"/health"), `"ok"`) })
+	counter := func(name string) int {
+		found := regexp.MustCompile(`(?m)^llamacpp:` + name + ` (\d+)$`).FindStringSubmatch(bodyAt(t, url+"/metrics"))
+		if found == nil {
+			t.Fatalf("no metric %s", name)
+		}
+		n, _ := strconv.Atoi(found[1])
+		return n
+	}
+
+	for _, test := range []struct {
+		flags           string
+		output, learned int // learned is the requests that learn how the server counts text
+	}{{"", 73, 0}, {"--mix n2=1", 146, 0}, {"--backend openai-chat", 73, 2}, {"--backend openai-chat --mix n2=1", 146, 2}} {
+		prompts, outputs := counter("prompt_tokens_total"), counter("tokens_predicted_total")
+		run := benchOn(t, url, test.flags)
+		prompts, outputs = counter("prompt_tokens_total")-prompts, counter("tokens_predicted_total")-outputs-test.learned
+		// The metric has a prompt once for each sample, and those that learn too.
+		if run.InputTokens != 3390 || run.Client.Resized > 0 || run.OutputTokens != test.output || outputs != test.output || test.flags == "" && prompts != 3390 {
+			t.Errorf("%q: bench counted %d and %d tokens, and the server %d and %d", test.flags, run.InputTokens, run.OutputTokens, prompts, outputs)
+		}
+	}
+}
+
+func TestBenchKeepsItsResultsAndNotItsKeyWhenInterrupted(t *testing.T) {
+	t.Parallel()
+	var requests atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		switch n := requests.Add(1); n { // the models, a warmup, and then the workload
+		case 1, 2, 3:
+			fmt.Fprint(w, `data: {"choices":[{"text":"a","finish_reason":"length"}]}`+"\n\n")
+		case 4:
+			http.Error(w, "unknown "+r.Header.Get("Authorization"), http.StatusUnauthorized)
+		default:
+			<-r.Context().Done()
+		}
+	}))
+	t.Cleanup(server.Close)
+	bench := startWrapped(t, "bucketwarm", "OPENAI_API_KEY=sesame bench --url "+server.URL+
+		" --model m --num-warmups 1 --concurrency 1 --duration 1h --random-output-len 1 --result-filename run.json")
+	bench.await("a request that hangs", func() bool { return requests.Load() == 5 })
+	bench.signal(syscall.SIGINT)
+	bench.exits(1)
+
+	run, err := results.ReadFile(filepath.Join(bench.Dir, "run.json"))
+	if err != nil || !run.Client.Interrupted || run.Completed != 1 || run.Failures["refused with HTTP 401: unknown Bearer [key]"] != 1 {
+		t.Errorf("got %+v and %v", run, err)
+	}
+	if all := bench.file("run.json") + bench.file("stdout") + bench.file("stderr"); strings.Contains(all, "sesame") {
+		t.Errorf("the key is in %s", all)
+	}
+}
