@@ -31,6 +31,11 @@ type launch struct {
 	choice calibrate.Choice
 }
 
+// hasWork reports whether env asks for anything to be applied or recorded.
+func hasWork(env configfiles.Env) bool {
+	return env.Calibrate || env.BucketPath != "" || env.RecordPath != ""
+}
+
 // inspect understands the command as far as this run needs. With nothing to apply or record, no
 // doubt about it may stop the start.
 func inspect(o Options) (*adapter.Engine, error) {
@@ -38,7 +43,7 @@ func inspect(o Options) (*adapter.Engine, error) {
 		return adapter.Unknown(o.Command), nil
 	}
 	engine, err := adapter.Inspect(o.Engine, o.Command)
-	if err != nil && !o.Env.Calibrate && o.Env.BucketPath == "" && o.Env.RecordPath == "" && !errors.Is(err, adapter.ErrUnknownEngine) {
+	if err != nil && !hasWork(o.Env) && !errors.Is(err, adapter.ErrUnknownEngine) {
 		o.Log.Debug().Err(err).Msg("supervising the command without understanding it")
 		return adapter.Unknown(o.Command), nil
 	}

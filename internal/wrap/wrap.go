@@ -90,7 +90,7 @@ func Start(ctx context.Context, options Options) (*Run, error) {
 	}
 	var w *watcher
 	if err == nil {
-		r.health = newHealth(ctx, engine.URL, !options.Unwatched || l.records || l.file != nil, options.Log)
+		r.health = newHealth(ctx, engine.URL, !options.Unwatched || engine.Name != "" && hasWork(options.Env), options.Log)
 		w, err = r.launch(l)
 	}
 	if err != nil {
