@@ -21,12 +21,14 @@ import (
 const (
 	// pipeBytes is what an engine can write before it has to wait for us.
 	pipeBytes = 1 << 20
-	// After a read of less than trickleBytes, lines gather in the pipe for gatherTime. To wake for
-	// each line would cost far more than to parse it.
-	trickleBytes = 16 << 10
-	gatherTime   = 20 * time.Millisecond
+	// Up to trickleBytes of lines gather in the pipe for gatherTime. To wake for each line would cost
+	// far more than to parse it.
+	trickleBytes = 64 << 10
+	gatherTime   = 50 * time.Millisecond
 	// holdTime is how long an unfinished line is kept back, in case it is one to hide.
 	holdTime = 100 * time.Millisecond
+	// idleTime is how often a silent stream is checked for that, and for the engine's end.
+	idleTime = 250 * time.Millisecond
 )
 
 // output carries the engine's two streams to their writers.
@@ -108,11 +110,12 @@ func (o *output) pump(fd int, w io.Writer) {
 	filter := lines.NewFilter(io.MultiWriter(&o.tail, w), o.visit)
 	defer func() { _, _ = filter.Close(), unix.Close(fd) }()
 	buffer := make([]byte, 128<<10)
+	var pace pacer
 	// A daemon that has left the group may hold the pipe open, and write to it, for ever. So once
 	// the engine has ended, no more is read than the pipe can have held.
 	for left := pipeBytes; left > 0; {
 		ended := o.ended.Load()
-		n, err := readWithin(fd, buffer, holdTime)
+		n, err := readWithin(fd, buffer, idleTime)
 		if err != nil || ended && n == 0 {
 			return
 		}
@@ -120,8 +123,8 @@ func (o *output) pump(fd int, w io.Writer) {
 		_ = filter.Release(holdTime)
 		if ended {
 			left -= n
-		} else if n > 0 && n < trickleBytes {
-			awaitHangup(fd, gatherTime)
+		} else if n > 0 {
+			pace.after(n)
 		}
 	}
 }
@@ -147,9 +150,20 @@ func readWithin(fd int, buffer []byte, limit time.Duration) (int, error) {
 	}
 }
 
-// awaitHangup waits until the limit has passed or the pipe has no writer.
-func awaitHangup(fd int, limit time.Duration) {
-	_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, int(limit.Milliseconds())) // to wake early does no harm
+// pacer lets a trickle of lines gather in the pipe, and reads a flood without pause.
+type pacer struct {
+	start time.Time
+	bytes int // read since start
+}
+
+func (p *pacer) after(bytes int) {
+	p.bytes += bytes
+	if p.bytes < trickleBytes {
+		time.Sleep(gatherTime)
+		p.start, p.bytes = time.Now(), 0
+	} else if time.Since(p.start) > gatherTime { // forget the flood by degrees
+		p.start, p.bytes = time.Now(), p.bytes/2
+	}
 }
 
 const (
