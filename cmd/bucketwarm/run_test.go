@@ -181,6 +181,13 @@ func TestRunDrainsAndThenKillsAnEngineThatIgnoresSIGTERM(t *testing.T) {
 	for _, metric := range []string{"steps_total 6", "misses_total 2", "graphs 5", "warmup_duration_seconds 49"} {
 		w.awaitAdmin("/metrics", "\nbucketwarm_"+metric+"\n")
 	}
+	alerts, err := os.ReadFile(filepath.Join("..", "..", "docs", "kubernetes", "alerts.rules.yml"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, metric := range regexp.MustCompile(`bucketwarm_\w+`).FindAllString(string(alerts), -1) {
+		w.awaitAdmin("/metrics", "\n"+metric+" ")
+	}
 	served := strings.TrimPrefix(w.admin("/usage"), "200 ")
 	if all := w.admin("/metrics") + w.file("stderr") + w.file("r.usage.csv.origin"); strings.Contains(all, "hunter2") {
 		t.Errorf("the key has leaked: %s", all)
