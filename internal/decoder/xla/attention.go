@@ -14,7 +14,7 @@ import (
 
 // queryTile is how many queries of a prompt are scored at once. It keeps the scores in the
 // processor's cache, and a graph's memory linear in its length.
-var queryTile = 128
+const queryTile = 128
 
 func (o *ops) Attend(layer int, queries, positions, keys, values value) value {
 	entries := must(stablehlo.Concatenate(1, keys, values))
@@ -24,32 +24,40 @@ func (o *ops) Attend(layer int, queries, positions, keys, values value) value {
 
 	sizes := dims(queries)
 	queries = mul(queries, o.fill(float32(1/math.Sqrt(float64(o.HeadWidth))), sizes))
+	keys, values = o.visible(layer, 0, keys), o.visible(layer, o.KVWidth(), values)
 	if o.bucket.Phase == bucketing.Decode {
-		return reshape(o.attendBlocks(queries, take(o.caches[layer], o.feed.blocks)), sizes...)
+		return reshape(o.attendBlocks(queries, keys, values), sizes...)
 	}
-	batch, width := o.bucket.Batch, dims(entries)[1]
-	entries = reshape(entries, batch, o.bucket.Query, width)
+	return reshape(o.attendPrompts(queries, positions, keys, values), sizes...)
+}
+
+// visible gives the keys or the values that a step can attend to: by block in decode and by
+// sequence in prefill, then by KV head, token and element. They start at column in the cache, and
+// fresh are the step's own.
+func (o *ops) visible(layer, column int, fresh value) value {
+	groups := o.bucket.Batch
+	byToken := func(x value) value {
+		return reshape(x, groups, x.Shape().Size()/groups/o.KVWidth(), o.KVHeads, o.HeadWidth)
+	}
+	all := byToken(fresh)
 	if o.bucket.Blocks > 0 {
-		context := take(o.caches[layer], o.feed.blocks)
-		entries = must(stablehlo.Concatenate(1, reshape(context, batch, o.bucket.Blocks*dims(context)[1], width), entries))
+		cache, blocks := o.caches[layer], dims(o.feed.blocks)[0]
+		starts := must(stablehlo.Pad(reshape(o.feed.blocks, blocks, 1), o.integer(column), []int{0, 0}, []int{0, 1}, []int{0, 0}))
+		cached := must(stablehlo.Gather(cache, starts, 1, []int{1, 2}, []int{0}, nil, nil, []int{0, 2}, []int{1, dims(cache)[1], o.KVWidth()}, false))
+		if o.bucket.Phase == bucketing.Decode {
+			groups = blocks
+			all = byToken(cached)
+		} else {
+			all = must(stablehlo.Concatenate(1, byToken(cached), all))
+		}
 	}
-	return reshape(o.attendPrompts(queries, positions, entries), sizes...)
+	return must(stablehlo.Transpose(all, 0, 2, 1, 3))
 }
 
-// split turns cache entries by group and token into keys and values by group, KV head and token.
-func (o *ops) split(entries value) (keys, values value) {
-	part := func(first int) value {
-		heads := reshape(cut(entries, 2, first, first+o.KVWidth()), dims(entries)[0], dims(entries)[1], o.KVHeads, o.HeadWidth)
-		return must(stablehlo.Transpose(heads, 0, 2, 1, 3))
-	}
-	return part(0), part(o.KVWidth())
-}
-
-// attendPrompts is attention in prefill, where each sequence has its own row of entries.
-func (o *ops) attendPrompts(queries, positions, entries value) value {
+// attendPrompts is attention in prefill.
+func (o *ops) attendPrompts(queries, positions, keys, values value) value {
 	batch, length, group := o.bucket.Batch, dims(queries)[0]/o.bucket.Batch, o.Heads/o.KVHeads
-	keys, values := o.split(entries)
-	keyPositions := reshape(o.feed.keyPositions, batch, dims(entries)[1])
+	keyPositions := reshape(o.feed.keyPositions, batch, dims(keys)[2])
 	queries, positions = reshape(queries, batch, length, o.KVHeads, group, o.HeadWidth), reshape(positions, batch, length)
 	if length <= queryTile {
 		return o.attendCausally(queries, positions, keys, values, keyPositions)
@@ -81,9 +89,8 @@ func (s scope) attendCausally(queries, positions, keys, values, keyPositions val
 // attendBlocks is attention in decode. Each block is scored against its owner's query and the
 // blocks of a sequence are then combined, so the work follows the batch's total blocks and not
 // its longest sequence.
-func (o *ops) attendBlocks(queries, entries value) value {
+func (o *ops) attendBlocks(queries, keys, values value) value {
 	batch, blocks, group := o.bucket.Batch, o.bucket.Blocks, o.Heads/o.KVHeads
-	keys, values := o.split(entries)
 	queries = reshape(take(queries, o.feed.owners), blocks, o.KVHeads, group, o.HeadWidth)
 	scores := dot(queries, 3, []int{0, 1}, keys, 3, []int{0, 1}) // by block, KV head, head and token
 	sizes := dims(scores)

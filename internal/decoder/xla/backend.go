@@ -124,7 +124,7 @@ func (b *Backend) Memory() device.Memory {
 	return memory
 }
 
-// Info allows a compile for every two cores, since XLA spreads each over a few.
+// Info allows a compile for each core, up to a number that keeps the compiler's memory modest.
 func (*Backend) Info() device.Info {
 	return device.Info{Name: Name, Concurrency: min(runtime.GOMAXPROCS(0), 8)}
 }
