@@ -62,6 +62,7 @@ func newRootCommand() *cobra.Command {
 	})
 	root.AddCommand(
 		newConvertCommand(),
+		newDevicesCommand(),
 		newImportCommand(),
 		newBenchCommand(),
 		newSimulateCommand(),
