@@ -57,25 +57,25 @@ func (b Batch) validate(bucket bucketing.Shape, limits bucketing.Limits, vocab i
 	return nil
 }
 
-// Fill returns a batch of exactly the given shape, as a load for timing. Its sequences share
-// blocks when the cache is too small for them, so their logits mean nothing. It returns false if
-// the limits allow no such batch.
-func Fill(shape bucketing.Shape, limits bucketing.Limits) (Batch, bool) {
-	batch, next := make(Batch, shape.Batch), 0
+// Fill returns the largest batch that fits bucket under limits, as a load for timing. Its
+// sequences share blocks when the cache is too small for them, so their logits mean nothing.
+func Fill(bucket bucketing.Shape, limits bucketing.Limits) Batch {
+	batch, next := make(Batch, bucket.Batch), 0
+	if bucket.Phase == bucketing.Decode {
+		batch = batch[:min(bucket.Batch, bucket.Blocks)]
+	}
 	for i := range batch {
 		s := &batch[i]
-		s.Tokens = make([]int32, shape.Query)
-		s.Cached = min(shape.Blocks*limits.BlockSize, limits.MaxModelLen-shape.Query)
-		if shape.Phase == bucketing.Decode {
-			s.Cached = min((shape.Blocks+i)/shape.Batch*limits.BlockSize, limits.MaxModelLen) - 1
+		s.Tokens = make([]int32, min(bucket.Query, limits.MaxModelLen))
+		s.Cached = bucket.Blocks * limits.BlockSize
+		if bucket.Phase == bucketing.Decode {
+			s.Cached = (bucket.Blocks+i)/len(batch)*limits.BlockSize - 1
 		}
-		if s.Cached < 0 {
-			return nil, false
-		}
+		s.Cached = min(s.Cached, limits.MaxModelLen-len(s.Tokens))
 		for range bucketing.CeilDiv(s.Len(), limits.BlockSize) {
 			s.Blocks = append(s.Blocks, int32(next%limits.KVBlocks))
 			next++
 		}
 	}
-	return batch, batch.Shape(shape.Phase, limits.BlockSize) == shape
+	return batch
 }

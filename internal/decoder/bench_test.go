@@ -26,7 +26,7 @@ func forEachShape(b *testing.B, measure func(*testing.B, *rig, bucketing.Shape))
 
 func BenchmarkStep(b *testing.B) {
 	forEachShape(b, func(b *testing.B, r *rig, shape bucketing.Shape) {
-		batch, _ := Fill(shape, r.limits)
+		batch := Fill(shape, r.limits)
 		r.run(shape, batch...)
 		for b.Loop() {
 			r.run(shape, batch...)

@@ -256,20 +256,21 @@ func TestRunRefusesBadBatches(t *testing.T) {
 	}
 }
 
-func TestFillMakesTheShape(t *testing.T) {
-	for shape, want := range map[bucketing.Shape]bool{
-		bucketing.PrefillShape(2, 9, 0):    true,
-		bucketing.PrefillShape(1, 20, 15):  true,
-		bucketing.PrefillShape(1, 32, 15):  false,
-		bucketing.PrefillShape(1, 257, 0):  false,
-		bucketing.DecodeShape(3, 11):       true,
-		bucketing.DecodeShape(8, 128):      true,
-		bucketing.DecodeShape(3, 2):        false,
-		bucketing.DecodeShape(1, 256/16+1): false,
+func TestFillComesAsNearAsTheLimitsAllow(t *testing.T) {
+	prefill, decode := bucketing.PrefillShape, bucketing.DecodeShape
+	for bucket, want := range map[bucketing.Shape]bucketing.Shape{
+		prefill(2, 9, 0):   prefill(2, 9, 0),
+		prefill(1, 20, 15): prefill(1, 20, 15),
+		prefill(1, 32, 15): prefill(1, 32, 14),
+		prefill(1, 257, 0): prefill(1, 256, 0),
+		decode(3, 11):      decode(3, 11),
+		decode(8, 128):     decode(8, 128),
+		decode(3, 2):       decode(2, 2),
+		decode(1, 17):      decode(1, 16),
 	} {
-		batch, ok := Fill(shape, testLimits)
-		if ok != want || ok && batch.validate(shape, testLimits, 1) != nil {
-			t.Errorf("Fill(%v) = %v, %v", shape, batch, ok)
+		batch := Fill(bucket, testLimits)
+		if got, err := batch.Shape(bucket.Phase, testLimits.BlockSize), batch.validate(bucket, testLimits, 1); got != want || err != nil {
+			t.Errorf("Fill(%v) has shape %v, want %v: %v", bucket, got, want, err)
 		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"strings"
 )
 
 // Config is the architecture of a decoder, under the names of a Hugging Face config.json.
@@ -93,12 +94,14 @@ func parseConfig(path string, text []byte) (Config, error) {
 func decodeJSON[T any](path string, text []byte, into *T) error {
 	text = bytes.TrimPrefix(text, []byte("\uFEFF"))
 	err := json.Unmarshal(text, into)
-	at := func(offset int64) string { return fmt.Sprintf("%s:%d", path, 1+bytes.Count(text[:offset], []byte("\n"))) }
+	at := func(offset int64) string {
+		return fmt.Sprintf("%s:%d", path, 1+bytes.Count(text[:offset], []byte("\n")))
+	}
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		return fmt.Errorf("%s: %w", at(syntax.Offset), err)
 	}
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fmt.Errorf("%s: %s is a %s, want %v", at(min(wrong.Offset, int64(len(text)))), wrong.Field, wrong.Value, wrong.Type)
+		return fmt.Errorf("%s: %s is a %s, want %v", at(min(wrong.Offset, int64(len(text)))), strings.TrimPrefix(wrong.Field, "Config."), wrong.Value, wrong.Type)
 	}
 	return err
 }
