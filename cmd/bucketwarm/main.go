@@ -68,6 +68,7 @@ func newRootCommand() *cobra.Command {
 		newSimulateCommand(),
 		newCalibrateCommand(),
 		newServeCommand(),
+		newProfileCommand(),
 		newRunCommand(),
 		newDiffCommand(),
 		newMergeCommand(),
