@@ -25,11 +25,12 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/trial"
 )
 
-// With no trace, a calibration sends this much of the built-in one, and to the cpu backend this
-// many times as fast.
+// How much of the built-in trace is sent by default. The cpu backend has no compile cost to show,
+// so it gets a quarter of a minute: fewer requests, at a load that one core keeps up with.
 const (
-	tourRequests = 400
-	tourSpeed    = 8
+	tourRequests    = 400
+	cpuTourRequests = 150
+	cpuTourSpeed    = 2
 )
 
 type calibrateOptions struct {
@@ -122,16 +123,18 @@ func (o *calibrateOptions) configure(cmd *cobra.Command, command []string) error
 	if o.Log.GetLevel() == zerolog.DebugLevel {
 		engineLog, engineOutput = o.Log, cmd.ErrOrStderr()
 	}
-	spec := &o.Workload
-	if spec.Trace == "" && spec.Duration == 0 {
+	if spec := &o.Workload; spec.Trace == "" && spec.Duration == 0 {
+		if len(command) == 0 && o.decoder.Device == cpu.Name {
+			spec.Requests = cmp.Or(spec.Requests, cpuTourRequests)
+			if spec.Rate == 0 {
+				spec.Speed = cmp.Or(spec.Speed, cpuTourSpeed)
+			}
+		}
 		spec.Requests = cmp.Or(spec.Requests, tourRequests)
 	}
 	if len(command) == 0 {
 		if cmp.Or(o.engine, builtin.Name) != builtin.Name {
 			return fmt.Errorf("give the command that starts %s after --", o.engine)
-		}
-		if spec.Trace == "" && spec.Rate == 0 && spec.Concurrency == 0 && o.decoder.Device == cpu.Name {
-			spec.Speed = cmp.Or(spec.Speed, tourSpeed)
 		}
 		o.Engine = trial.Builtin{Decoder: o.decoder, Log: engineLog, OnProgress: warmupBar(cmd)}
 		return nil

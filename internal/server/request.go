@@ -40,6 +40,7 @@ type completionRequest struct {
 	Echo              bool            `json:"echo"`
 	Suffix            string          `json:"suffix"`
 	BestOf            int             `json:"best_of"`
+	BeamSearch        bool            `json:"use_beam_search"`
 	PresencePenalty   float64         `json:"presence_penalty"`
 	FrequencyPenalty  float64         `json:"frequency_penalty"`
 	RepetitionPenalty float64         `json:"repetition_penalty"`
@@ -79,7 +80,7 @@ func (r *completionRequest) unsupported() error {
 		{"stop", given(r.Stop)}, {"logit_bias", given(r.LogitBias)}, {"logprobs", r.Logprobs != nil},
 		{"echo", r.Echo}, {"suffix", r.Suffix != ""}, {"best_of", r.BestOf > max(1, r.N)},
 		{"presence_penalty", r.PresencePenalty != 0}, {"frequency_penalty", r.FrequencyPenalty != 0},
-		{"repetition_penalty", r.RepetitionPenalty != 1},
+		{"repetition_penalty", r.RepetitionPenalty != 1}, {"use_beam_search", r.BeamSearch},
 	} {
 		if option.given {
 			return fmt.Errorf("%s is not supported: leave it out", option.name)
@@ -105,7 +106,9 @@ var errPrompt = errors.New("prompt must be a string, a list of token ids, or a l
 
 // UnmarshalJSON relies on its caller having checked the syntax.
 func (p *prompts) UnmarshalJSON(value []byte) error {
-	*p = prompts{}
+	if *p = (prompts{}); string(value) == "null" {
+		return nil
+	}
 	inner := bytes.TrimSpace(value[1:])
 	if value[0] != '[' || (inner[0] != '[' && inner[0] != '"') {
 		return p.add(value)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/admin"
 )
 
 // Prediction holds the cost that was fitted to the recording against the calibrated run, whose
@@ -31,9 +32,9 @@ func estimate(predicted, measured float64) Estimate {
 }
 
 // predict returns nil if the calibrated run timed no step.
-func predict(cost *bucketing.CostModel, recording *timings, calibrated *run) *Prediction {
+func predict(cost *bucketing.CostModel, recording, calibrated *timings, status admin.Status) *Prediction {
 	var steps, predicted, measured, apart float64
-	for _, g := range timingsOf(calibrated).graphs {
+	for _, g := range calibrated.graphs {
 		if n := float64(len(g.stepMillis)); n > 0 {
 			model, median := cost.StepMillis(g.bucket), slices.Sorted(slices.Values(g.stepMillis))[len(g.stepMillis)/2]
 			steps, predicted, measured, apart = steps+n, predicted+n*model, measured+n*median, apart+n*math.Abs(model-median)
@@ -42,7 +43,6 @@ func predict(cost *bucketing.CostModel, recording *timings, calibrated *run) *Pr
 	if measured == 0 {
 		return nil
 	}
-	status := calibrated.Status()
 	return &Prediction{
 		Step:           estimate(predicted/steps, measured/steps),
 		BucketErrorPct: 100 * apart / measured,

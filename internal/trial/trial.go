@@ -84,7 +84,7 @@ func Run(ctx context.Context, options Options) (Result, error) {
 	}
 	result.Calibrated = calibrated.summary(t.cost)
 	if t.fitted {
-		result.Prediction = predict(t.cost, timingsOf(recording), calibrated)
+		result.Prediction = predict(t.cost, timingsOf(recording), timingsOf(calibrated), calibrated.Status())
 	}
 	if t.Compare {
 		t.Log.Info().Msgf("restarting on the %d default buckets", result.DefaultGraphs)
