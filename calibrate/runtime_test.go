@@ -279,7 +279,7 @@ func TestLoadingSkipsAndAdds(t *testing.T) {
 	if !bucketing.Check(config.Rules, config.cost(), buckets).Safe(bucketing.DefaultMaxSlowdown) {
 		t.Errorf("%v is not safe", buckets)
 	}
-	for _, added := range buckets.Without(r.Status().Buckets) {
+	for _, added := range buckets.Without(must(configfiles.ReadFile(path)).Buckets) {
 		wantText(t, log.String(), "added "+added.String())
 	}
 }
