@@ -101,7 +101,7 @@ func routes(step func(bucketing.Shape)) http.Handler {
 			fmt.Fprint(w, "data: {\"choices\":[{\"text\":\"x\"}]}\n\n")
 		}
 		flushProfile()
-		fmt.Fprint(w, "data: [DONE]\n\n")
+		fmt.Fprint(w, "data: {\"choices\":[{\"finish_reason\":\"length\"}]}\n\ndata: [DONE]\n\n")
 	})
 	return mux
 }
