@@ -79,6 +79,7 @@ func Inspect(name string, cmd Command) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	e.Model = enginelog.ModelName(e.Model)
 	if err := e.Limits.Validate(); err != nil {
 		return nil, fmt.Errorf("the engine's command line: %w", err)
 	}
@@ -123,9 +124,15 @@ func (e *Engine) InForce(file bucketing.Limits, facts enginelog.Facts) bucketing
 
 // LimitFlags gives the engine's own flag for each of the named limits.
 func (e *Engine) LimitFlags(names []string) (flags []string) {
-	own := map[string]string{"kv_blocks": "--num-gpu-blocks-override"}
+	own := map[string]string{
+		"kv_blocks": "--num-gpu-blocks-override", "max_prefill_batch": "VLLM_PROMPT_BS_BUCKET_MAX",
+		"speculative_tokens": "--speculative-config", "max_capture_size": maxSizeFlag, "size_multiple": "--tensor-parallel-size",
+	}
 	if e.Name == cuda.SGLangName {
-		own = map[string]string{"max_num_seqs": "--max-running-requests", "max_num_batched_tokens": "--chunked-prefill-size"}
+		own = map[string]string{
+			"max_num_seqs": "--max-running-requests", "max_num_batched_tokens": "--chunked-prefill-size", "max_model_len": "--context-length",
+			"block_size": "--page-size", "speculative_tokens": "--speculative-num-draft-tokens", "max_capture_size": maxDecodeFlag, "size_multiple": "--tp-size",
+		}
 	}
 	for _, name := range names {
 		flags = append(flags, cmp.Or(own[name], "--"+strings.ReplaceAll(name, "_", "-")))

@@ -106,6 +106,9 @@ func TestInspect(t *testing.T) {
 			t.Errorf("%s: got %+v, %q, %q", c.line, e.Limits, e.URL, e.Model)
 		}
 	}
+	if e := inspect(t, "vllm", "vllm serve s3://me:secret@models/m?signature=secret"); e.Model != "s3://models/m" {
+		t.Errorf("got %s", e.Model)
+	}
 	if _, err := Inspect("vllm", command("vllm serve --config broken.yaml")); err == nil || strings.Contains(err.Error(), "secret") {
 		t.Errorf("got %v", err)
 	}

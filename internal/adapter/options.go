@@ -123,13 +123,13 @@ func readConfig(path string, names spellings) (options, error) {
 	return all, nil
 }
 
-func (all options) last(name string) (option, bool) {
+func (all options) last(name string) option {
 	for _, o := range slices.Backward(all) {
 		if o.name == name && len(o.path) == 0 {
-			return o, true
+			return o
 		}
 	}
-	return option{}, false
+	return option{}
 }
 
 // has reports whether a flag is given, and not undone by a later --no-NAME.
@@ -147,7 +147,7 @@ func (all options) inFile(name string) bool {
 }
 
 func (all options) text(name string) string {
-	if o, _ := all.last(name); len(o.values) > 0 {
+	if o := all.last(name); len(o.values) > 0 {
 		return o.values[0]
 	}
 	return ""
@@ -158,9 +158,8 @@ func (all options) number(name string) int { return parseNumber(all.text(name)) 
 
 // largest is the largest number in a flag's list, or 0.
 func (all options) largest(name string) int {
-	o, _ := all.last(name)
 	most := 0
-	for _, value := range o.values {
+	for _, value := range all.last(name).values {
 		most = max(most, parseNumber(value))
 	}
 	return most

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -230,6 +231,13 @@ func totals(l *Log, _, rest []byte) {
 			l.facts.GraphBytes = size
 		}
 	}
+}
+
+var credentials = regexp.MustCompile(`^(\w+://)(?:[^/]*@)?([^?#]*).*`)
+
+// ModelName is fit to be saved: a model that is given by URL loses its password and its signature.
+func ModelName(model string) string {
+	return credentials.ReplaceAllString(strings.ToValidUTF8(model, ""), "$1$2")
 }
 
 // NoStepsError explains a log or a run in which an engine reported no step.

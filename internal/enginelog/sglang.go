@@ -19,7 +19,7 @@ var sglangRules = []rule{
 	on("server_args=", func(l *Log, line, rest []byte) {
 		l.startWarmup(l.server(line))
 		model, _ := between(rest, "model_path='", "'")
-		l.facts.Model = string(model)
+		l.facts.Model = ModelName(string(model))
 		l.decodeInterval = numberAfter(rest, "decode_log_interval=")
 		l.learn(bucketing.Limits{BlockSize: numberAfter(rest, " page_size=")})
 	}),

@@ -27,7 +27,7 @@ var serverRules = []rule{
 	}),
 	on("with config: model=", func(l *Log, _, rest []byte) {
 		model, _ := between(rest, "'", "'")
-		l.facts.Model = string(model)
+		l.facts.Model = ModelName(string(model))
 		l.learn(bucketing.Limits{MaxModelLen: numberAfter(rest, " max_seq_len="), SpeculativeTokens: numberAfter(rest, "num_spec_tokens=")})
 		// The last range that is compiled ends at the token limit.
 		if ends, found := between(rest, "'compile_ranges_endpoints': [", "]"); found {
