@@ -166,7 +166,7 @@ func TestNothingIsMisread(t *testing.T) {
 	for _, c := range [][3]string{
 		{".yaml", "buckets:\n  decode:\n  - [1.9, 8]", `:3: decode "1.9" is not a whole number`},
 		{".yaml", "buckets: {decode: [[010, 8]]}", `:1: decode "010" has a leading zero`},
-		{".yaml", "buckets: {decode: [[1e3, 8]]}", `:1: decode "1e3" is not a whole number`},
+		{".yaml", "buckets: {decode: [[0x10, 8]]}", `:1: decode "0x10" is not a whole number`},
 		{".yaml", "buckets: {decode: [[-1, 8]]}", `:1: decode "-1" is negative`},
 		{".yaml", "buckets: {decode: [[0, 8]]}", ":1: decode: batch size 0 is outside"},
 		{".yaml", "buckets: {prefill: [[1, ~, 3]]}", ":1: prefill is empty"},

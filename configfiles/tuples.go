@@ -21,7 +21,7 @@ func readTuples(path string) (File, error) {
 	}
 	var file tupleFile
 	number := 0
-	for line := range strings.Lines(newlines.Replace(string(text))) {
+	for line := range strings.Lines(string(text)) {
 		number++
 		if err := file.add(line); err != nil {
 			return File{}, &table.Error{File: path, Line: number, Err: err}
@@ -29,9 +29,6 @@ func readTuples(path string) (File, error) {
 	}
 	return File{Buckets: bucketing.NewSet(file.buckets...)}, nil
 }
-
-// newlines ends lines where Python does. Otherwise a comment could hide lines that the engine reads.
-var newlines = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
 type tupleFile struct {
 	buckets []bucketing.Shape

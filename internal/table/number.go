@@ -3,14 +3,15 @@ package table
 import (
 	"errors"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 )
 
 var errEmpty = errors.New("is empty: want a number")
 
-// ParseWhole reads a decimal whole number that is not negative. It takes 128.0, as spreadsheets
-// write it, and refuses whatever another reader might take for another number. An error reads on
+// ParseWhole reads a decimal whole number that is not negative. It takes 128.0 and 1e+05, as
+// spreadsheets and R write them, and refuses whatever could mean another number. An error reads on
 // from the name of the value.
 func ParseWhole(text string) (int, error) {
 	digits, n := 0, 0
@@ -31,10 +32,21 @@ func ParseWhole(text string) (int, error) {
 		return n, nil
 	case mayBeThousands(text):
 		return 0, errThousands(text)
-	case digits == 0 || len(rest) == 1 || rest[0] != '.' && rest[0] != ',' || strings.Trim(rest[1:], "0") != "":
-		return 0, fmt.Errorf("%s is not a whole number in plain digits", Quote(text))
+	case digits > 0 && len(rest) > 1 && (rest[0] == '.' || rest[0] == ',') && strings.Trim(rest[1:], "0") == "":
+		return n, nil
 	}
-	return n, nil
+	// The digits must match too, so that 1.00000000000000000001 is not 1.
+	if x, err := ParseFloat(text); err == nil && digits > 0 && x == math.Trunc(x) && x < 1e15 {
+		mantissa, _, _ := strings.Cut(strings.ToLower(text), "e")
+		if significant(mantissa) == significant(strconv.Itoa(int(x))) {
+			return int(x), nil
+		}
+	}
+	return 0, fmt.Errorf("%s is not a whole number", Quote(text))
+}
+
+func significant(decimal string) string {
+	return strings.Trim(strings.Replace(decimal, ".", "", 1), "0")
 }
 
 // ParseFloat reads a finite decimal number that is not negative. An error reads on from the name

@@ -1,6 +1,7 @@
 package table
 
 import (
+	"bufio"
 	"bytes"
 	"compress/gzip"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/iotest"
 
 	"golang.org/x/text/encoding/unicode"
 )
@@ -50,6 +52,8 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"UTF-16 with tabs":      utf16,
 		"gzip":                  gzipped(t, "\ufeff"+clean),
 		"CRLF":                  strings.ReplaceAll(clean, "\n", "\r\n"),
+		"CR":                    strings.ReplaceAll(clean, "\n", "\r"),
+		"exponents":             "name,batch_size,seconds\na,1.280000000000000000e+02,5E-1\nb c,7E+00,1e3\n",
 		"no last newline":       strings.TrimSpace(clean),
 		"decimal commas":        "sep=;\nname;batch_size;seconds\na;128,0;0,5\nb c;7;1000,000\n",
 		"letter case":           "NAME, Batch Size ,Seconds" + clean[23:],
@@ -79,7 +83,7 @@ func TestFaults(t *testing.T) {
 		"title\n" + header + "\na,1.9,1": `t.csv:4: batch_size "1.9" is not a whole number`,
 		header + "a,010,1":               `t.csv:2: batch_size "010" has a leading zero`,
 		header + "a,0x10,1":              `t.csv:2: batch_size "0x10" is not a whole number`,
-		header + "a,1.5e3,1":             `t.csv:2: batch_size "1.5e3" is not a whole number`,
+		header + "a,1.5e-3,1":            `t.csv:2: batch_size "1.5e-3" is not a whole number`,
 		header + "a,1.000,1":             `t.csv:2: batch_size "1.000" may have a thousands separator`,
 		header + "a,,1":                  "t.csv:2: batch_size is empty",
 		header + "a,-4,1":                `t.csv:2: batch_size "-4" is negative`,
@@ -93,10 +97,21 @@ func TestFaults(t *testing.T) {
 		"," + header + "0,a,1,1":         "t.csv:2: column 1 has a value and no name",
 		gzipped(t, clean)[:30]:           "unexpected EOF",
 
-		header + "a,99999999999999999999,1": "is too large",
+		header + "a,1.00000000000000000001,1": "is not a whole number",
+		header + "a,99999999999999999999,1":   "is too large",
 	} {
 		if _, err := readAll(strings.NewReader(text), people); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %s", text, err, want)
+		}
+	}
+}
+
+func TestLineEndsWhereverAReadStops(t *testing.T) {
+	const text = "a\r\nb\rc\r\r\nd\r"
+	for _, source := range []io.Reader{strings.NewReader(text), iotest.OneByteReader(strings.NewReader(text))} {
+		got, err := io.ReadAll(lineEnds{bufio.NewReader(source)})
+		if err != nil || string(got) != "a\r\nb\nc\n\r\nd\n" {
+			t.Errorf("got %q, %v", got, err)
 		}
 	}
 }

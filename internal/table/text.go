@@ -2,6 +2,7 @@ package table
 
 import (
 	"bufio"
+	"bytes"
 	"compress/gzip"
 	"errors"
 	"fmt"
@@ -33,8 +34,8 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Err }
 
-// Text returns what r holds as UTF-8 without a byte-order mark, unpacked if it is gzip. A read past
-// maxBytes of text fails. Zero means no limit, for callers that stream.
+// Text returns what r holds as UTF-8 without a byte-order mark, unpacked if it is gzip, and with LF
+// for a lone CR. A read past maxBytes of text fails. Zero means no limit, for callers that stream.
 func Text(r io.Reader, maxBytes int64) (*bufio.Reader, error) {
 	raw := bufio.NewReaderSize(r, bufferBytes)
 	r = raw
@@ -49,7 +50,28 @@ func Text(r io.Reader, maxBytes int64) (*bufio.Reader, error) {
 	if maxBytes > 0 {
 		r = &allowance{r, maxBytes, errTooLarge(maxBytes)}
 	}
-	return bufio.NewReaderSize(r, bufferBytes), nil
+	return bufio.NewReaderSize(lineEnds{bufio.NewReader(r)}, bufferBytes), nil
+}
+
+// lineEnds turns each CR that no LF follows into one.
+type lineEnds struct{ r *bufio.Reader }
+
+func (l lineEnds) Read(p []byte) (int, error) {
+	n, err := l.r.Read(p)
+	for rest := p[:n]; ; {
+		i := bytes.IndexByte(rest, '\r')
+		if i < 0 {
+			return n, err
+		}
+		next := rest[i+1:]
+		if len(next) == 0 && err == nil {
+			next, err = l.r.Peek(1)
+		}
+		if len(next) == 0 || next[0] != '\n' {
+			rest[i] = '\n'
+		}
+		rest = rest[i+1:]
+	}
 }
 
 // TextFile is an open file, read through [Text].
