@@ -1,16 +1,15 @@
 package configfiles
 
 import (
-	"bytes"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
-
-	"github.com/gocarina/gocsv"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/table"
@@ -51,14 +50,6 @@ var errTooManySteps = errors.New("the counts add up to more than the limit of 2^
 var usageTable = table.Options{MaxBytes: maxUsageBytes, Headers: []table.Header{
 	{Required: []string{"phase", "batch_size", "query_len", "blocks", "count"}},
 }}
-
-type usageRow struct {
-	Phase  string `csv:"phase"`
-	Batch  int    `csv:"batch_size"`
-	Query  int    `csv:"query_len"`
-	Blocks int    `csv:"blocks"`
-	Count  int64  `csv:"count"`
-}
 
 // ReadUsage reads a usage table, and its origin if it has one. Rows of one shape add up. The error
 // wraps [os.ErrNotExist] only if there is no such table.
@@ -123,17 +114,17 @@ func (r Recording) outputs(path string) ([]output, error) {
 	if err := checkUsagePath(path); err != nil {
 		return nil, err
 	}
-	var text bytes.Buffer
-	if err := errors.Join(r.Limits.Validate(), r.WriteTable(&text)); err != nil {
+	text, err := encodeUsage(r.Usage)
+	if err := errors.Join(err, r.Limits.Validate()); err != nil {
 		return nil, fmt.Errorf("write %s: %w", path, err)
 	}
-	if text.Len() > maxUsageBytes {
+	if len(text) > maxUsageBytes {
 		return nil, fmt.Errorf("write %s: %d shapes pass the limit of %d MiB; record to a new path", path, len(r.Usage), maxUsageBytes>>20)
 	}
 	header := r.document()
 	header.Runs = r.Runs
 	origin, err := originOutput(path, header)
-	return []output{origin, {path, text.Bytes()}}, err
+	return []output{origin, {path, text}}, err
 }
 
 // checkUsagePath keeps a table from taking a name that would be read as another format.
@@ -146,23 +137,45 @@ func checkUsagePath(path string) error {
 
 // WriteTable writes the usage as sorted CSV, which is also the body of an HTTP response.
 func (r Recording) WriteTable(w io.Writer) error {
-	rows := make([]usageRow, 0, len(r.Usage))
+	text, err := encodeUsage(r.Usage)
+	if err == nil {
+		_, err = w.Write(text)
+	}
+	return err
+}
+
+// encodeUsage runs every second while recording, under the lock. No cell can need quotes, and gocsv
+// would take as long as all the rest.
+func encodeUsage(usage bucketing.Usage) ([]byte, error) {
+	type row struct {
+		bucketing.Shape
+		count int64
+	}
+	rows := make([]row, 0, len(usage))
 	var steps int64
-	for _, shape := range r.Usage.Shapes() {
-		count := r.Usage[shape]
+	for shape, count := range usage {
 		switch err := shape.Validate(); {
 		case err != nil:
-			return fmt.Errorf("shape %v: %w", shape, err)
+			return nil, fmt.Errorf("shape %v: %w", shape, err)
 		case count < 0:
-			return fmt.Errorf("shape %v has a negative count", shape)
+			return nil, fmt.Errorf("shape %v has a negative count", shape)
 		case count > maxSteps-steps:
-			return errTooManySteps
+			return nil, errTooManySteps
 		case count > 0:
 			steps += count
-			rows = append(rows, usageRow{shape.Phase.String(), shape.Batch, shape.Query, shape.Blocks, count})
+			rows = append(rows, row{shape, count})
 		}
 	}
-	return gocsv.Marshal(rows, w)
+	slices.SortFunc(rows, func(a, b row) int { return a.Compare(b.Shape) })
+	text := fmt.Appendln(make([]byte, 0, 24*len(rows)), usageTable.Headers[0])
+	for _, row := range rows {
+		text = append(text, row.Phase.String()...)
+		for _, cell := range [...]int64{int64(row.Batch), int64(row.Query), int64(row.Blocks), row.count} {
+			text = strconv.AppendInt(append(text, ','), cell, 10)
+		}
+		text = append(text, '\n')
+	}
+	return text, nil
 }
 
 // OriginHeader is the HTTP header that carries a recording's origin beside its table.
