@@ -72,6 +72,7 @@ func newRootCommand() *cobra.Command {
 		newRunCommand(),
 		newDiffCommand(),
 		newMergeCommand(),
+		newReportCommand(),
 		newVersionCommand(),
 	)
 	return root

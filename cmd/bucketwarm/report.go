@@ -1,0 +1,122 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/report"
+	"github.com/bucketwarm/bucketwarm/internal/results"
+)
+
+type reportResult struct {
+	File string `json:"file"`
+}
+
+func newReportCommand() *cobra.Command {
+	var flags configfiles.Origin
+	var usagePath, output string
+	cmd := &cobra.Command{
+		Use:   "report FILE... [-o report.html]",
+		Short: "Draw bucket files and benchmark runs as one offline HTML page",
+		Long: `Write one HTML file that needs no network.
+
+Give one bucket file, calibrated or planned, or two to compare; and one or two results (.json) that
+bench, simulate or vllm bench serve saved. The traffic is --usage, or else the table beside the last
+bucket file that has one.`,
+		Example: `  bucketwarm report buckets.yaml
+  bucketwarm report old.yaml new.yaml --usage traffic.usage.csv -o change.html
+  bucketwarm report default.json planned.json`,
+		Args: cobra.RangeArgs(1, 4),
+		RunE: func(cmd *cobra.Command, paths []string) error {
+			if slices.Contains(append(paths, usagePath), output) {
+				return fmt.Errorf("the report would replace its input %s: give -o another name", output)
+			}
+			var bucketPaths []string
+			var runs []report.Run
+			for _, path := range paths {
+				if !strings.EqualFold(filepath.Ext(strings.TrimSuffix(path, ".gz")), ".json") {
+					bucketPaths = append(bucketPaths, path)
+					continue
+				}
+				run, err := results.ReadFile(path)
+				if err != nil {
+					return err
+				}
+				runs = append(runs, report.Run{Name: shortName(path, paths), Results: run})
+			}
+			sets, err := reportSets(cmd, flags, bucketPaths, usagePath)
+			if err != nil {
+				return err
+			}
+			if output == "-" {
+				return report.Write(cmd.OutOrStdout(), sets, runs)
+			}
+			if err := atomicfile.WriteFunc(output, func(w io.Writer) error { return report.Write(w, sets, runs) }); err != nil {
+				return err
+			}
+			return printResult(cmd, reportResult{output}, func(w io.Writer) { fmt.Fprintln(w, "wrote", output) })
+		},
+	}
+	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "`FILE` to write, or - for standard output")
+	cmd.Flags().StringVar(&usagePath, "usage", "", "usage `FILE` with the traffic to draw")
+	addCostFlag(cmd)
+	addOriginFlags(cmd, &flags)
+	addJSONFlag(cmd)
+	return cmd
+}
+
+func reportSets(cmd *cobra.Command, flags configfiles.Origin, paths []string, usagePath string) ([]report.Set, error) {
+	inputs, err := reportInputs(cmd, flags, paths, usagePath)
+	if err != nil {
+		return nil, err
+	}
+	var sets []report.Set
+	for i, in := range inputs {
+		cost, err := loadCost(cmd, in.rules.Limits())
+		if err != nil {
+			return nil, err
+		}
+		sets = append(sets, report.Set{Name: shortName(paths[i], paths), File: in.file, Rules: in.rules, Cost: cost, Usage: in.recording.Usage})
+	}
+	return sets, nil
+}
+
+func reportInputs(cmd *cobra.Command, flags configfiles.Origin, paths []string, usagePath string) ([]input, error) {
+	switch len(paths) {
+	case 0:
+		return nil, nil
+	case 1:
+		in, err := loadInput(cmd, flags, paths[0], usagePath)
+		return []input{in}, err
+	case 2:
+		for _, path := range slices.Backward(paths) {
+			if _, err := os.Stat(configfiles.UsagePath(path)); usagePath == "" && err == nil {
+				usagePath = configfiles.UsagePath(path)
+			}
+		}
+		pair, err := readPair(flags, [2]string(paths), usagePath)
+		if err == nil {
+			err = resolvePair(cmd, &pair)
+		}
+		return pair[:], err
+	}
+	return nil, errors.New("a report takes at most two bucket files; give usage with --usage")
+}
+
+// shortName leaves out the folders of path, which a shared report need not show, unless they are
+// what tells it from another of paths.
+func shortName(path string, paths []string) string {
+	if slices.ContainsFunc(paths, func(other string) bool { return other != path && filepath.Base(other) == filepath.Base(path) }) {
+		return path
+	}
+	return filepath.Base(path)
+}
