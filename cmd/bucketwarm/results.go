@@ -136,7 +136,7 @@ func (*sloFlag) Type() string   { return "BOUNDS" }
 
 func (s *sloFlag) Set(text string) error {
 	bounds := map[string]*time.Duration{"ttft": &s.TTFT, "tpot": &s.TPOT, "e2el": &s.E2EL}
-	for _, pair := range strings.Fields(strings.ReplaceAll(text, ",", " ")) {
+	for pair := range strings.FieldsSeq(strings.ReplaceAll(text, ",", " ")) {
 		name, value, _ := strings.Cut(strings.ToLower(pair), ":")
 		millis, err := table.ParseFloat(value)
 		if bounds[name] == nil || err != nil || millis < 1e-3 || millis > 1e12 {

@@ -26,7 +26,7 @@ func (s *Scheduler) budget() int { return s.limits.MaxNumBatchedTokens - s.step.
 
 // advance schedules the running sequences from the given one on.
 func (s *Scheduler) advance(from int) {
-	for i := from; i < len(s.running) && s.budget() > 0; i++ {
+	for i := s.decodeInPlace(from); i < len(s.running) && s.budget() > 0; i = s.decodeInPlace(i + 1) {
 		q := s.running[i]
 		tokens := min(q.length-q.computed, s.budget())
 		if end := q.computed + tokens; end > len(q.blocks)*s.limits.BlockSize {
@@ -41,6 +41,23 @@ func (s *Scheduler) advance(from int) {
 			s.prefill(q, tokens)
 		}
 	}
+}
+
+// decodeInPlace schedules the running sequences from the given one on, for as long as they decode
+// and need no new block. It returns where it stopped. Nearly every token passes through here.
+func (s *Scheduler) decodeInPlace(from int) int {
+	batch, size, blocks := s.running[from:min(len(s.running), from+s.budget())], s.limits.BlockSize, 0
+	for i, q := range batch {
+		if !q.decoding() || q.length > len(q.blocks)*size {
+			batch = batch[:i]
+			break
+		}
+		blocks += len(q.blocks)
+	}
+	s.step.Decodes = append(s.step.Decodes, batch...)
+	s.step.DecodeBlocks += blocks
+	s.step.Tokens += len(batch)
+	return from + len(batch)
 }
 
 // makeRoom preempts the newest sequences until blocks are free. It fails if that reaches q.

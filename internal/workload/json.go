@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -27,13 +28,33 @@ type record struct {
 	Timestamp    json.Number     `json:"timestamp"`
 	InputLength  json.Number     `json:"input_length"`
 	OutputLength json.Number     `json:"output_length"`
-	HashIDs      []uint64        `json:"hash_ids"`
+	HashIDs      hashIDs         `json:"hash_ids"`
 	ChatID       json.RawMessage `json:"chat_id"`
 	// ShareGPT.
 	Conversations []struct{ From, Value string } `json:"conversations"`
 	// Alpaca.
 	Instruction   *string `json:"instruction"`
 	Input, Output string
+}
+
+// hashIDs takes 7, 7.0 and "7" alike, as exporters write them.
+type hashIDs []uint64
+
+func (h *hashIDs) UnmarshalJSON(text []byte) error {
+	list := strings.Trim(string(text), "[] \t\r\n")
+	if list == "" || list == "null" {
+		return nil
+	}
+	*h = make(hashIDs, 0, 1+strings.Count(list, ","))
+	for item := range strings.SplitSeq(list, ",") {
+		item = strings.Trim(strings.TrimSpace(item), `"`)
+		id, err := strconv.ParseUint(strings.TrimSuffix(item, ".0"), 10, 64)
+		if err != nil {
+			return fmt.Errorf("hash_ids has %s: want whole numbers", table.Quote(item))
+		}
+		*h = append(*h, id)
+	}
+	return nil
 }
 
 // jsonRows reads records that follow one another or stand in one array.

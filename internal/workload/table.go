@@ -83,7 +83,7 @@ func (t *tableRows) next() (Request, bool) {
 func (t *tableRows) arrival() (time.Duration, error) {
 	text := t.Text(t.column)
 	if t.rows++; t.rows == 1 {
-		t.dated = strings.ContainsAny(text, ":/") || strings.Count(text, "-") > 1
+		t.dated = strings.Contains(text, ":") || strings.Count(text, "/")+strings.Count(text, "-") > 1
 	}
 	switch {
 	case t.dated:

@@ -204,6 +204,8 @@ func (w *Workload) generate(yield func(Request) bool) error {
 		switch {
 		case rows.err != nil:
 			return rows.err
+		case id == 0 && w.Skipped == Skipped{}:
+			return fmt.Errorf("%s has no rows", s.Trace)
 		case id == 0:
 			return fmt.Errorf("%s has no request to send: %d rows have no prompt or no output, and %d are longer than %d tokens",
 				cmp.Or(s.Trace, "the built-in trace"), w.Skipped.Failed, w.Skipped.TooLong, longest)

@@ -76,7 +76,7 @@ func TestRecordsKeepTextAndPrefixes(t *testing.T) {
 	for text, want := range map[string]Request{
 		`[{"conversations":[]}, {"conversations":[{"from":"system","value":"x"},{"from":"human","value":"Hello"},{"from":"gpt","value":"Hi"}]}]`: {Text: "Hello", Input: 2, Output: 1},
 		`[{"instruction":"Add","input":"1 2","output":"It is 3"}]`:                                                                               {Text: "Add\n\n1 2", Input: 2, Output: 2},
-		`{"input_length":600,"output_length":1,"hash_ids":[4,5]}`:                                                                                {Input: 600, Output: 1, Prefix: []uint64{4, 5}, PrefixTokens: 512},
+		`{"input_length":600,"output_length":1,"hash_ids":[4.0, "5"]}`:                                                                           {Input: 600, Output: 1, Prefix: []uint64{4, 5}, PrefixTokens: 512},
 		`{"chat_id":1,"input_length":9,"output_length":1,"hash_ids":[4]}`:                                                                        {Input: 9, Output: 1, Prefix: []uint64{4}, PrefixTokens: 16},
 	} {
 		if diff := cmp.Diff([]Request{want}, load(Spec{Trace: saved(t, text), Rate: 1})); diff != "" {
@@ -99,7 +99,9 @@ func TestFaultsNameLineAndCause(t *testing.T) {
 		line + "\n" + `{"timestamp":0,"input_length":`:              "trace:3: unexpected EOF",
 		line + `{"timestamp":0,"input_length":-1}`:                  `trace:2: input_length "-1" is negative`,
 		line + `{"input_length":1,"output_length":1}`:               "trace:2: timestamp is empty",
-		line + line + `{"hash_ids":"x"}`:                            "trace:3: unexpected string in the record hash_ids",
+		line + line + `{"hash_ids":"x"}`:                            `trace:3: hash_ids has "x"`,
+		line + `{"instruction":5}`:                                  "trace:2: unexpected number in the record instruction",
+		vidur:                                                       "has no rows",
 		"[" + line:                                                  "the array is cut short",
 		"[" + line + "] 1":                                          "text follows the end",
 		`{"version":1}`:                                             "trace:1: the record has no input_length",
