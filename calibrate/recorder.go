@@ -25,10 +25,7 @@ type cell struct {
 	count atomic.Int64
 }
 
-const (
-	firstCells = 1 << 12
-	growth     = 4
-)
+const firstCells = 1 << 12
 
 // Record counts one step. It ignores a shape that is not valid.
 func (r *Recorder) Record(shape bucketing.Shape) { r.Add(shape, 1) }
@@ -46,7 +43,7 @@ func (r *Recorder) Add(shape bucketing.Shape, steps int64) {
 		}
 		size := firstCells
 		if table != nil {
-			size = growth * len(table.cells)
+			size = 2 * len(table.cells)
 		}
 		r.newest.CompareAndSwap(table, &counts{cells: make([]cell, size), shift: 64 - bits.TrailingZeros(uint(size)), older: table})
 	}

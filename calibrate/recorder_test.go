@@ -1,15 +1,18 @@
 package calibrate
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/scheduler"
 )
 
 func TestRecorderCountsAnyValidShape(t *testing.T) {
@@ -74,27 +77,45 @@ func traffic(n int) []bucketing.Shape {
 	return shapes
 }
 
-// BenchmarkStep takes its shapes in random order. An hour of a production trace has about 5,000.
-func BenchmarkStep(b *testing.B) {
-	config, err := NewConfig(envOf(b), bucketing.Limits{})
-	if err != nil {
-		b.Fatal(err)
+// scheduled lists the shapes of n passes as a busy server runs them, one after another.
+func scheduled(rules bucketing.Rules, n int) (shapes []bucketing.Shape) {
+	random, s, splitter := rand.New(rand.NewPCG(1, 2)), must(scheduler.New(scheduler.Config{Limits: rules.Limits()})), scheduler.NewSplitter(rules)
+	for len(shapes) < n {
+		if load := 0.02 + 0.4*float64(len(shapes))/float64(n); s.Idle() || random.Float64() < load {
+			must(0, s.Add(&scheduler.Sequence{Prompt: 1 + random.IntN(3000), Output: 1 + random.IntN(500)}))
+		}
+		for _, pass := range splitter.Split(s.Schedule()) {
+			shapes = append(shapes, pass.Shape)
+		}
+		s.Complete()
 	}
-	for _, n := range []int{5000, 50000} {
-		shapes := traffic(n)
+	return shapes[:n]
+}
+
+// BenchmarkStep times a step's bookkeeping, alone and as all of [Runtime.Run] around a graph that
+// does nothing. Shapes in random order are the worst case for the processor's caches.
+func BenchmarkStep(b *testing.B) {
+	config := must(NewConfig(envOf(b), bucketing.Limits{}))
+	for _, steps := range []struct {
+		name   string
+		shapes []bucketing.Shape
+	}{
+		{"scheduled-1x", scheduled(config.Rules, 50_000)}, {"scheduled-10x", scheduled(config.Rules, 500_000)}, {"random", traffic(50_000)},
+	} {
 		each := func(b *testing.B, step func(bucketing.Shape)) {
-			for _, shape := range shapes {
+			for _, shape := range slices.Repeat(steps.shapes, 2) { // until the tables have stopped growing
 				step(shape)
 			}
 			b.ReportAllocs()
 			for i := 0; b.Loop(); i++ {
-				if i == n {
+				if i == len(steps.shapes) {
 					i = 0
 				}
-				step(shapes[i])
+				step(steps.shapes[i])
 			}
+			b.ReportMetric(float64(len(bucketing.NewSet(steps.shapes...))), "shapes")
 		}
-		b.Run(fmt.Sprintf("lookup+record/shapes=%d", n), func(b *testing.B) {
+		b.Run("lookup+record/"+steps.name, func(b *testing.B) {
 			var recorder Recorder
 			lookup := config.Rules.Lookup(config.Rules.Default())
 			each(b, func(shape bucketing.Shape) {
@@ -103,13 +124,32 @@ func BenchmarkStep(b *testing.B) {
 				}
 			})
 		})
-		b.Run(fmt.Sprintf("Runtime.Run/shapes=%d", n), func(b *testing.B) {
+		b.Run("Runtime.Run/"+steps.name, func(b *testing.B) {
 			r, ctx := start(b, config), b.Context()
 			each(b, func(shape bucketing.Shape) {
 				if _, err := r.Run(ctx, shape, 0); err != nil {
 					b.Fatal(err)
 				}
 			})
+		})
+	}
+}
+
+// BenchmarkSave times the save that a calibration makes each second, when its buckets are unchanged.
+func BenchmarkSave(b *testing.B) {
+	for _, n := range []int{10_000, 100_000} {
+		b.Run(fmt.Sprintf("shapes=%d", n), func(b *testing.B) {
+			config := must(NewConfig(calibrating(b, tempPath(b, "b.yaml")).Env, bucketing.Limits{}))
+			s := must(NewSaver(config.Env, config.origin(), config.Log))
+			must(0, errors.Join(s.Use(config.Rules, config.Rules.Default()), s.Close())) // so that only this loop saves
+			for _, shape := range traffic(n) {
+				s.Record(shape)
+			}
+			must(0, s.save())
+			for b.Loop() {
+				s.Record(decode(1, 1))
+				must(0, s.save())
+			}
 		})
 	}
 }
