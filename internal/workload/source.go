@@ -13,6 +13,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/table"
 )
 
+// ErrUntimed is wrapped by the error for a table of lengths that is given no rate.
+var ErrUntimed = errors.New("has no arrival times")
+
 // The built-in trace is synthetic. Its lengths are log-normal, as those of chat services roughly
 // are, and fit a model length of 8,192.
 const (
@@ -71,7 +74,7 @@ func (s *source) read(yield func(Request) bool) (err error) {
 	for r, ok := t.next(); ok; r, ok = t.next() {
 		switch {
 		case s.spec.Rate == 0 && !t.timed():
-			return fmt.Errorf("%s has no arrival times: give --request-rate or --concurrency", s.spec.Trace)
+			return fmt.Errorf("%s %w: give --request-rate or --concurrency", s.spec.Trace, ErrUntimed)
 		case r.Arrival < sorted:
 			t.Fail(fmt.Errorf("the row is more than %d rows from its place in time: sort the trace by arrival", sortWindow))
 		case len(rows) == maxLoaded:
