@@ -5,7 +5,6 @@ package tune
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"math"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -28,6 +27,8 @@ type Probe struct {
 	Outcome    Outcome `json:"outcome"`
 	KVBlocks   int     `json:"kv_blocks,omitzero"`
 	BlockSize  int     `json:"block_size,omitzero"`
+	// StepTokens is max_num_batched_tokens, if it is known and bounds the sequences of a step.
+	StepTokens int     `json:"max_num_batched_tokens,omitzero"`
 	Seconds    float64 `json:"seconds"`
 	Cached     bool    `json:"cached,omitzero"`
 	// Detail is how a failed engine ended, and its last output. That can hold secrets, so it is
@@ -52,7 +53,8 @@ type Result struct {
 	MaxNumSeqs int `json:"max_num_seqs"`
 	KVBlocks   int `json:"kv_blocks"`
 	BlockSize  int `json:"block_size"`
-	// LimitedBy is what stops one more sequence: "KV blocks", "max", or the outcome of its probe.
+	// LimitedBy is what stops one more sequence: "KV blocks", "max", "max_num_batched_tokens",
+	// or the outcome of its probe.
 	LimitedBy string  `json:"limited_by"`
 	Probes    int     `json:"probes"`
 	History   []Probe `json:"history"`
@@ -84,8 +86,6 @@ func Search(ctx context.Context, probe Prober, goal Goal) (Result, error) {
 			return Result{}, err
 		case next == 1 && p.Outcome != Started:
 			return Result{}, &FirstProbeError{p}
-		case p.Outcome == Started && goal.TokensPerSeq > 0 && p.BlockSize < 1:
-			return Result{}, fmt.Errorf("the engine logs %d KV blocks but not their size: add --block-size to its command", p.KVBlocks)
 		}
 		s.probes = append(s.probes, p)
 	}
@@ -97,6 +97,8 @@ func Search(ctx context.Context, probe Prober, goal Goal) (Result, error) {
 		result.LimitedBy = string(b.failure.Outcome)
 	} else if result.MaxNumSeqs == s.goal.Max {
 		result.LimitedBy = "max"
+	} else if b.best.StepTokens > 0 && result.MaxNumSeqs >= b.best.StepTokens {
+		result.LimitedBy = "max_num_batched_tokens"
 	}
 	return result, nil
 }
@@ -112,7 +114,7 @@ func (s *search) room(p Probe) float64 {
 	if s.goal.TokensPerSeq == 0 {
 		return float64(p.KVBlocks)
 	}
-	return float64(p.KVBlocks) / float64(bucketing.CeilDiv(s.goal.TokensPerSeq, p.BlockSize))
+	return float64(p.KVBlocks) / float64(bucketing.CeilDiv(s.goal.TokensPerSeq, max(1, p.BlockSize)))
 }
 
 // bracket is what the probes prove: that the answer is from low to high.
@@ -131,7 +133,8 @@ func (s *search) bracket() bracket {
 	}
 	b.low = b.best.MaxNumSeqs
 	if b.low > 0 {
-		b.high = min(b.high, int(s.room(b.best))) // more sequences leave no more room
+		// More sequences leave no more room, and each takes a token of every step.
+		b.high = min(b.high, int(s.room(b.best)), max(b.low, cmp.Or(b.best.StepTokens, b.high)))
 	}
 	for _, p := range s.probes {
 		if p.Outcome == Started && p.MaxNumSeqs > b.best.MaxNumSeqs {
