@@ -73,6 +73,9 @@ func newRootCommand() *cobra.Command {
 		newDiffCommand(),
 		newMergeCommand(),
 		newReportCommand(),
+		newFitCommand(),
+		newTuneCommand(),
+		newPlaceCommand(),
 		newVersionCommand(),
 	)
 	return root
