@@ -61,12 +61,12 @@ func (l *Log) process(line []byte) *source {
 	var tag []byte
 	head := line[:min(len(line), 400)]
 	for from := 0; ; {
-		i := bytes.Index(head[from:], []byte(" pid="))
+		i := bytes.IndexByte(head[from:], '=') // far rarer than the space that " pid=" starts with
 		if i < 0 {
 			break
 		}
-		from += i + len(" pid=")
-		if end := bytes.IndexByte(head[from:], ')'); end >= 0 {
+		from += i + 1
+		if end := bytes.IndexByte(head[from:], ')'); end >= 0 && bytes.HasSuffix(head[:from], []byte(" pid=")) {
 			tag = head[bytes.LastIndexByte(head[:from], '(')+1 : from+end]
 		}
 	}
