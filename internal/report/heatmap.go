@@ -213,7 +213,7 @@ func (m heatMap) drawBars(c *chart, usage bucketing.Usage) {
 	columns := bins(m.x, 2*heatColumns)
 	steps := m.tally(usage, columns, []int{0, 1})
 	var height axis
-	height, c.YTicks = linear(upward, max(6, 1.1*float64(slices.Max(steps))), figure)
+	height, c.YTicks = linear(upward, max(6, 1.1*float64(slices.Max(steps))), compact)
 	c.YLabel = "steps"
 	bars := c.layer("heat shade4")
 	for i, count := range steps {

@@ -114,6 +114,15 @@ func figure(x float64) string {
 	return strings.TrimSuffix(strings.TrimRight(text, "0"), ".")
 }
 
+// compact gives a round count in the room of a tick.
+func compact(x float64) string {
+	unit := 0
+	for ; x >= 1000 && unit < 4; unit++ {
+		x /= 1000
+	}
+	return figure(x) + []string{"", "k", "M", "G", "T"}[unit]
+}
+
 func millis(ms float64) string {
 	if ms >= 1000 {
 		return figure(ms/1000) + " s"

@@ -132,7 +132,7 @@ func tiles(sets []judged, defaults bucketing.Evaluation) []tile {
 func trafficSection(sets []judged) section {
 	s := section{
 		Title: "Traffic and buckets",
-		Intro: "Each bucket serves the area below it and to its left, as far as the lines. The tinted area is every shape that the limits allow.",
+		Intro: "Each bucket serves the area below it and to its left, as far as the lines. The tinted area is what a safe set must cover.",
 	}
 	if len(sets[0].Usage) == 0 {
 		s.Warnings = []string{"There is no usage to draw. Give a table with --usage."}
@@ -161,8 +161,12 @@ func trafficSection(sets []judged) section {
 func curveCard(sets []judged, defaults bucketing.Evaluation) (card, []string) {
 	last := sets[len(sets)-1]
 	planned, err := plan.Plan(last.Rules, last.Usage, plan.Options{Cost: last.Cost})
+	var warnings []string
 	if err != nil {
-		planned.Warnings = []string{"There is no curve, as this usage cannot be planned for: " + err.Error()}
+		warnings = append(warnings, "There is no curve, as this usage cannot be planned for: "+err.Error()+".")
+	}
+	for _, warning := range planned.Warnings {
+		warnings = append(warnings, "A plan for this traffic warns: "+warning+".")
 	}
 	type point struct {
 		key
@@ -201,7 +205,7 @@ func curveCard(sets []judged, defaults bucketing.Evaluation) (card, []string) {
 		c.Marks = append(c.Marks, m)
 		c.explain(m.Class, p.Text)
 	}
-	return card{Title: "Padding against graphs", Chart: c}, planned.Warnings
+	return card{Title: "Padding against graphs", Chart: c}, warnings
 }
 
 func (j judged) wasteCard() card {
@@ -253,30 +257,6 @@ func changeSection(before, after judged) section {
 			table.add(change.Name, change.Before, change.After)
 		}
 		s.Cards = append(s.Cards, card{Title: "Settings", Wide: true, Table: table})
-	}
-	return s
-}
-
-func (j judged) safetySection() section {
-	s := section{Title: "Uncovered regions", Intro: "None: in " + j.Name + " every shape that the limits allow has a bucket."}
-	if !j.safety.Covered {
-		s.Intro = "These shapes have no bucket in " + j.Name + ". Such a step compiles while its requests wait or, on CUDA, runs without a graph."
-		table := &grid{Head: []string{"phase", "batch size", "query length", "blocks"}, Prose: true}
-		for _, r := range j.safety.Uncovered {
-			table.add(r.Phase.String(), r.Batch.String(), r.Query.String(), r.Blocks.String())
-		}
-		s.Cards = append(s.Cards, card{Title: "Shapes without a bucket", Wide: true, Table: table.cut(2 * maxRows)})
-	}
-	if j.safety.WorstSlowdown > 1 {
-		s.Intro += fmt.Sprintf(" The shape that fares worst, %v, takes %.2f× its time in the default set; a safe set stays within %g×.",
-			j.safety.Slowest, j.safety.WorstSlowdown, bucketing.DefaultMaxSlowdown)
-	}
-	if len(j.safety.Problems) > 0 {
-		table := &grid{Head: []string{"bucket", "is", "because"}, Prose: true}
-		for _, problem := range j.safety.Problems {
-			table.add(problem.Bucket.String(), string(problem.Fate), problem.Reason)
-		}
-		s.Cards = append(s.Cards, card{Title: "Buckets that the engine mistreats", Wide: true, Table: table.cut(2 * maxRows)})
 	}
 	return s
 }
