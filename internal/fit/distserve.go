@@ -49,11 +49,17 @@ func decodeTerms(abc [3]float64, threshold, extraRate float64) []bucketing.Term 
 
 // coefficients are one entry of DistServe's JSON, which is keyed by model and then by degree.
 type coefficients struct {
-	Threshold float64   `json:"decoding_large_small_bs_threshold"`
-	Prefill   []float64 `json:"prefill"`
-	Small     []float64 `json:"decoding_smallbs"`
-	Large     []float64 `json:"decoding_largebs"`
+	Threshold float64 `json:"decoding_large_small_bs_threshold"`
+	Prefill   triple  `json:"prefill"`
+	Small     triple  `json:"decoding_smallbs"`
+	Large     triple  `json:"decoding_largebs"`
 }
+
+// triple is [A, B, C]. Its numbers are pointers so that null does not read as 0.
+type triple []*float64
+
+func (t triple) valid() bool     { return len(t) == 3 && !slices.Contains(t, nil) }
+func (t triple) abc() [3]float64 { return [3]float64{*t[0], *t[1], *t[2]} }
 
 // ReadDistServe reads a file of DistServe's fitted coefficients, in the order of [Group.Compare].
 // Prefill and small decode batches are priced exactly as it prices them. Its formula for large
@@ -101,11 +107,11 @@ func (c coefficients) result(group Group) (Result, error) {
 	switch {
 	case group.TensorParallel < 1:
 		return Result{}, fmt.Errorf("the degree is %d: want 1 or more", group.TensorParallel)
-	case len(c.Prefill) != 3 || len(c.Small) != 3 || len(c.Large) != 3:
+	case !c.Prefill.valid() || !c.Small.valid() || !c.Large.valid():
 		return Result{}, errors.New("prefill, decoding_smallbs and decoding_largebs must each be [A, B, C]")
 	case c.Threshold < 1:
 		return Result{}, errors.New("decoding_large_small_bs_threshold must be 1 or more")
-	case c.Prefill[0] <= 0 || c.Small[0] <= 0:
+	case *c.Prefill[0] <= 0 || *c.Small[0] <= 0:
 		return Result{}, errors.New("the constant A must be above 0, or a small step would take no time")
 	}
 	result := Result{Group: group, Accuracy: []Accuracy{}, Outliers: []Outlier{}, Warnings: []string{}}
@@ -120,8 +126,8 @@ func (c coefficients) result(group Group) (Result, error) {
 	result.Model = bucketing.CostModel{
 		Name: fmt.Sprintf("%v (DistServe's coefficients)", group),
 		Step: bucketing.Formula{
-			Prefill: positive(bucketing.Prefill, prefillTerms([3]float64(c.Prefill))),
-			Decode:  positive(bucketing.Decode, decodeTerms([3]float64(c.Small), c.Threshold, max(0, c.Large[2]-max(0, c.Small[2])))),
+			Prefill: positive(bucketing.Prefill, prefillTerms(c.Prefill.abc())),
+			Decode:  positive(bucketing.Decode, decodeTerms(c.Small.abc(), c.Threshold, max(0, *c.Large[2]-max(0, *c.Small[2])))),
 		},
 	}
 	return result, nil

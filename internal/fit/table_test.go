@@ -86,6 +86,7 @@ func TestReadDistServe(t *testing.T) {
 	near(t, "large decode", model.StepMillis(bucketing.DecodeShape(195, 100)), 40.75, 1e-9)
 
 	for text, want := range map[string]string{
+		strings.Replace(someCoefficients, "0.05", "null", 1): "c.json: m, TP 2: prefill, decoding_smallbs",
 		"{}":            "c.json: holds no coefficients",
 		"{\n\"m\": [\n": "c.json:3: want DistServe's",
 		strings.Replace(someCoefficients, "10, 0.1,", "10,", 1): "c.json: m, TP 2: prefill, decoding_smallbs",
