@@ -49,7 +49,7 @@ type Pending struct {
 
 // Stage writes the next content of path beside it. The caller commits or discards the result.
 func Stage(path string, fill func(io.Writer) error) (*Pending, error) {
-	target, err := Resolve(path)
+	target, err := resolve(path)
 	if err != nil {
 		return nil, explain(path, err)
 	}
@@ -105,8 +105,8 @@ func CheckWritable(path string) error {
 	return nil
 }
 
-// Resolve follows symbolic links to the file that path means, which need not exist yet.
-func Resolve(path string) (string, error) {
+// resolve follows symbolic links to the file that path means, which need not exist yet.
+func resolve(path string) (string, error) {
 	const maxLinks = 40
 	for range maxLinks {
 		target, err := os.Readlink(path)

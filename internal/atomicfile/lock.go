@@ -13,7 +13,7 @@ import (
 // file beside path, since a write replaces path itself. That file stays; a killed process leaves
 // it unlocked.
 func Locked(ctx context.Context, path string, update func() error) error {
-	target, err := Resolve(path)
+	target, err := resolve(path)
 	if err != nil {
 		return explain(path, err)
 	}

@@ -40,7 +40,7 @@ type Reader struct {
 	budget  allowance
 	rows    *csv.Reader
 	cells   []string
-	line    int
+	line    int // on which the latest row starts
 	file    io.Closer
 	err     error
 }
@@ -143,9 +143,6 @@ func (r *Reader) checkWidth() {
 		}
 	}
 }
-
-// Line is the line on which the latest row starts, or that of the header before the first.
-func (r *Reader) Line() int { return r.line }
 
 // Fail records err as a fault of the current row, unless there already is an error.
 func (r *Reader) Fail(err error) {
