@@ -36,7 +36,12 @@ func TestProfileMeasuresAServerFromOutside(t *testing.T) {
 	go func() { served <- s.Serve(ctx, listener) }()
 	select {
 	case <-s.Warm():
-		defer func() { stop(); <-served }()
+		defer func() {
+			stop()
+			if err := <-served; err != nil {
+				t.Error(err)
+			}
+		}()
 	case err := <-served:
 		stop()
 		t.Fatal(err)

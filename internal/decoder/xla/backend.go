@@ -124,9 +124,9 @@ func (b *Backend) Memory() device.Memory {
 	return memory
 }
 
-// Info allows a compile for each core, up to a number that keeps the compiler's memory modest.
+// Info asks for few compiles at once: XLA already spreads most of each over its own threads.
 func (*Backend) Info() device.Info {
-	return device.Info{Name: Name, Concurrency: min(runtime.GOMAXPROCS(0), 8)}
+	return device.Info{Name: Name, Concurrency: min(1+runtime.GOMAXPROCS(0)/4, 8)}
 }
 
 // Close frees the weights and the cache.
