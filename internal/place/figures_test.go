@@ -185,3 +185,20 @@ func BenchmarkSearch(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkSearchCluster places Llama 2 70B on 32 H100s with the command's defaults: 73 candidates.
+func BenchmarkSearchCluster(b *testing.B) {
+	path := sharedtest.Path(b, "latency", "splitwise", "perf_model.csv")
+	p := Problem{
+		Model:   Model{Layers: 80, Heads: 64, KVHeads: 8, WeightBytes: 138e9, KVBytesPerToken: 320 << 10},
+		Cluster: Cluster{Nodes: 4, DevicesPerNode: 8, DeviceBytes: 80 << 30, Utilization: 0.9, ReservedBytes: 2 << 30, LinkRate: 300e9, NetworkRate: 12.5e9},
+		Costs:   must[map[int]*bucketing.CostModel](b)(ReadCosts([]string{path}, fit.Group{Model: "llama2-70b", Device: "h100-80gb"}, 16)),
+		Engine:  cuda.VLLMName, MaxPipeline: 4, PrefixCaching: true,
+		SLO: results.SLO{TTFT: time.Second, TPOT: 60 * time.Millisecond}, AttainmentPct: 90,
+		Requests: must[[]workload.Request](b)(workload.New(workload.Spec{Requests: 2000, MaxModelLen: 4096}).Load()),
+	}
+	p.Limits = p.DefaultLimits()
+	for b.Loop() {
+		must[Result](b)(Search(b.Context(), p))
+	}
+}

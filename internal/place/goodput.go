@@ -100,10 +100,9 @@ func (p *Problem) judge(records []results.Record, rate float64) Trial {
 // goodput finds the highest rate at which a placement meets the targets. If there is none, the
 // trial has the rate 0 and the latencies of an idle placement.
 func (p *Problem) goodput(placement Placement) (Trial, error) {
-	r, start, tooFast := replay{Problem: p, placement: placement}, float64(placement.Devices()), math.Inf(1)
+	start, tooFast := float64(placement.Devices()), math.Inf(1)
 	if placement.Apart {
-		// Prefill alone bounds the rate, and is often what decides it.
-		bound, err := replay{Problem: p, placement: placement, firstTokens: true}.highest(start, tooFast)
+		bound, err := p.prefillBound(placement.Prefill)
 		if err != nil {
 			return Trial{}, err
 		}
@@ -111,7 +110,20 @@ func (p *Problem) goodput(placement Placement) (Trial, error) {
 			start, tooFast = bound.Rate, bound.Rate
 		}
 	}
-	return r.highest(start, tooFast)
+	return replay{Problem: p, placement: placement}.highest(start, tooFast)
+}
+
+// prefillBound is the goodput of a prefill instance alone, which is often that of the placement.
+func (p *Problem) prefillBound(prefill Parallel) (Trial, error) {
+	if known, ok := p.bounds[prefill]; ok {
+		return known()
+	}
+	return p.prefillAlone(prefill)
+}
+
+func (p *Problem) prefillAlone(prefill Parallel) (Trial, error) {
+	r := replay{Problem: p, placement: Placement{Apart: true, Prefill: prefill}, firstTokens: true}
+	return r.highest(float64(prefill.devices()), math.Inf(1))
 }
 
 // highest searches from rate, and not beyond tooFast.

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -47,6 +48,8 @@ type Problem struct {
 	// AttainmentPct of the requests must meet both targets or, if Separately, each target.
 	AttainmentPct float64
 	Separately    bool
+
+	bounds map[Parallel]func() (Trial, error) // shared by the placements of a search
 }
 
 // Ranked is a placement at the highest rate at which it meets the targets.
@@ -106,6 +109,10 @@ func Search(ctx context.Context, p Problem) (Result, error) {
 		}
 	}
 
+	p.bounds = map[Parallel]func() (Trial, error){}
+	for _, r := range result.Ranked {
+		p.bounds[r.Prefill] = sync.OnceValues(func() (Trial, error) { return p.prefillAlone(r.Prefill) })
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range result.Ranked {

@@ -77,6 +77,11 @@ func (r *replay) instance(role string, parallel Parallel, batches int, requests 
 	}
 	config.Limits.MaxNumSeqs = min(batches*config.Limits.MaxNumSeqs, bucketing.MaxBatch)
 	config.Limits.MaxNumBatchedTokens = min(batches*config.Limits.MaxNumBatchedTokens, bucketing.MaxQuery)
+	needed := r.blocksForOne()
+	for _, request := range requests {
+		needed += request.Sequences() * bucketing.CeilDiv(request.Input+request.Output, r.Limits.BlockSize)
+	}
+	config.Limits.KVBlocks = min(config.Limits.KVBlocks, needed) // setting up a block takes time
 	onePass := r.Engine == cuda.VLLMName || r.Engine == cuda.SGLangName
 	config.StepMillis = newPricer(r.Costs[parallel.Tensor].Step, onePass, parallel.Pipeline, batches).stepMillis
 	return func(yield func(workload.Request) bool) {
@@ -152,7 +157,7 @@ func (r *replay) decode() error {
 	}
 	slices.SortStableFunc(prefilled, func(a, b workload.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
 	instant := simulate.Config{Limits: r.Limits, StepMillis: func(*scheduler.Step) float64 { return 0 }}
-	instant.Limits.KVBlocks = r.blocksForOne()
+	instant.Limits.BlockSize, instant.Limits.KVBlocks = 1<<12, bucketing.CeilDiv(r.Limits.MaxModelLen, 1<<12)+1 // few blocks are quick
 
 	// Every device sends or receives its own share at once, so the larger share sets the time.
 	rate := r.Cluster.LinkRate
