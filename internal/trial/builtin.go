@@ -20,7 +20,7 @@ func (b Builtin) Start(ctx context.Context, environ []string, clock *loadgen.Clo
 	if err != nil {
 		return nil, err
 	}
-	timed := &timings{clock: clock}
+	timed := &timings{clock: cmp.Or(clock, new(loadgen.Clock))}
 	b.Env, b.Strict, b.Observe, b.MaxQueue = env, true, timed.observe, 1<<20 // a backlog is latency, not failure
 	s, err := server.New(server.Config(b))
 	if err != nil {

@@ -10,18 +10,23 @@ import (
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/decoder"
 	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
 	"github.com/bucketwarm/bucketwarm/internal/results"
 	"github.com/bucketwarm/bucketwarm/internal/server"
 )
 
 type graph = device.Graph[decoder.Batch, decoder.Logits]
 
-// timings is a backend that times another. Read it only after the server has stopped.
+type pauser interface {
+	Pause()
+	Resume()
+}
+
+// timings is a backend that times another, and pauses clock for its compiles.
+// Read it only after the server has stopped.
 type timings struct {
 	server.Backend
 	info  device.Info
-	clock *loadgen.Clock // may be nil
+	clock pauser
 
 	mu     sync.Mutex
 	graphs []*timedGraph
@@ -44,10 +49,8 @@ func (t *timings) observe(backend server.Backend) server.Backend {
 
 // Compile implements [device.Backend].
 func (t *timings) Compile(ctx context.Context, bucket bucketing.Shape) (graph, error) {
-	if t.clock != nil {
-		t.clock.Pause()
-		defer t.clock.Resume()
-	}
+	t.clock.Pause()
+	defer t.clock.Resume()
 	started, cpuBefore := time.Now(), cpuTime()
 	compiled, err := t.Backend.Compile(ctx, bucket)
 	if err != nil {

@@ -97,10 +97,19 @@ var slow = device.CompileFunc[decoder.Batch, decoder.Logits](func(_ context.Cont
 	}, nil
 })
 
+type pauses struct {
+	since time.Time
+	total time.Duration
+}
+
+func (p *pauses) Pause()  { p.since = time.Now() }
+func (p *pauses) Resume() { p.total += time.Since(p.since) }
+
 func TestACostFittedToSomeBucketsPredictsOthers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
+		clock := new(pauses)
 		timeAll := func(batches ...int) (timed *timings, buckets bucketing.Set) {
-			timed = &timings{}
+			timed = &timings{clock: clock}
 			timed.observe(slow)
 			for _, batch := range batches {
 				buckets = append(buckets, bucketing.DecodeShape(batch, 200))
@@ -117,6 +126,9 @@ func TestACostFittedToSomeBucketsPredictsOthers(t *testing.T) {
 		p := predict(&cost, recording, calibrated, admin.Status{Buckets: buckets, WarmupSeconds: 4.03})
 		if p.Step.Measured != 15 || math.Abs(p.Step.ErrorPct) > 1 || p.BucketErrorPct > 1 || math.Abs(p.Warmup.ErrorPct) > 1 {
 			t.Errorf("got %+v", p)
+		}
+		if clock.total != 8*2*time.Second {
+			t.Errorf("the clock stood still for %v, want just the eight compiles", clock.total)
 		}
 	})
 }
