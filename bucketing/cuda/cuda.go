@@ -34,7 +34,7 @@ func (*lists) Fallback(shape bucketing.Shape) (bucketing.Shape, bool) { return s
 // Lookup takes the smallest size that holds the step.
 func (*lists) Lookup(loaded bucketing.Set) bucketing.Lookup {
 	lookup := bucketing.FirstFit(loaded, bucketing.Shape.Compare)
-	return func(shape bucketing.Shape) int { return lookup(bucketOf(shape.Phase, Size(shape))) }
+	return func(shape bucketing.Shape) int { return lookup(Bucket(shape.Phase, Size(shape))) }
 }
 
 // Size is the one number that these engines see in a shape: requests in decode, tokens in prefill.
@@ -50,7 +50,8 @@ func Sizes(set bucketing.Set, phase bucketing.Phase) []int {
 	return slices.Compact(sizes)
 }
 
-func bucketOf(phase bucketing.Phase, size int) bucketing.Shape {
+// Bucket is the bucket of a size.
+func Bucket(phase bucketing.Phase, size int) bucketing.Shape {
 	if phase == bucketing.Decode {
 		return bucketing.DecodeShape(size, 0)
 	}
@@ -58,7 +59,7 @@ func bucketOf(phase bucketing.Phase, size int) bucketing.Shape {
 }
 
 func upTo(phase bucketing.Phase, first, last int) bucketing.Region {
-	return bucketing.Box(bucketOf(phase, first), bucketOf(phase, last))
+	return bucketing.Box(Bucket(phase, first), Bucket(phase, last))
 }
 
 // A rung of a default list is every step-th size from first to last.

@@ -33,12 +33,12 @@ func NewSGLang(limits bucketing.Limits) (*SGLang, error) {
 	}
 	var listed bucketing.Set
 	for _, size := range append(ladder(widest, rungs...), widest) {
-		listed = append(listed, bucketOf(bucketing.Decode, size))
+		listed = append(listed, Bucket(bucketing.Decode, size))
 	}
 	tokens := ladder(limits.MaxNumBatchedTokens,
 		rung{4, 32, 4}, rung{48, 256, 16}, rung{288, 512, 32}, rung{576, 1024, 64}, rung{1280, 4096, 256}, rung{4608, math.MaxInt, 512})
 	for _, size := range tokens {
-		listed = append(listed, bucketOf(bucketing.Prefill, size))
+		listed = append(listed, Bucket(bucketing.Prefill, size))
 	}
 	s.defaults, _ = s.Load(listed)
 
@@ -75,7 +75,7 @@ func (s *SGLang) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem
 		case bucket.Phase == bucketing.Prefill && size > s.limits.MaxNumBatchedTokens:
 			problems = append(problems, problem(bucket, bucketing.Dropped, fmt.Sprintf("no prefill has more than %d tokens", s.limits.MaxNumBatchedTokens)))
 		default:
-			loaded = append(loaded, bucketOf(bucket.Phase, size))
+			loaded = append(loaded, Bucket(bucket.Phase, size))
 		}
 	}
 	return bucketing.NewSet(loaded...), problems

@@ -73,9 +73,9 @@ func (v *VLLM) Tokens(shape bucketing.Shape) int {
 
 // Buckets are the graphs that vLLM captures for one size of its list.
 func (v *VLLM) Buckets(size int) bucketing.Set {
-	set := bucketing.Set{bucketOf(bucketing.Prefill, size)}
+	set := bucketing.Set{Bucket(bucketing.Prefill, size)}
 	if requests := size / v.width; requests <= v.limits.MaxNumSeqs {
-		set = append(set, bucketOf(bucketing.Decode, requests))
+		set = append(set, Bucket(bucketing.Decode, requests))
 	}
 	return set
 }

@@ -24,7 +24,7 @@ func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem)
 		if i > 0 && loaded[i-1].Batch == bucket.Batch && loaded[i-1].Query < bucket.Query {
 			shortest.Query = loaded[i-1].Query + 1
 		}
-		if bucket.Blocks > 0 && lookup(shortest) == i && r.NeedsNoContext(shortest) {
+		if bucket.Blocks > 0 && lookup(shortest) == i && shortest.Query <= r.LongestPlainPrompt() {
 			report(bucketing.Misused, fmt.Sprintf("prompts with no context run in it and lose the mask-free kernel; add %v",
 				bucketing.PrefillShape(bucket.Batch, bucket.Query, 0)))
 		}
@@ -98,9 +98,13 @@ func (r *Rules) WarmupShape(bucket bucketing.Shape) bucketing.Shape {
 	return bucket
 }
 
-// NeedsNoContext reports whether a shape must run in a bucket without context. That holds for
-// every prompt without context except those within a block of the length limit: the engine can
-// warm only one bucket for them, and the cover needs it to have context.
-func (r *Rules) NeedsNoContext(shape bucketing.Shape) bool {
-	return shape.Phase == bucketing.Prefill && shape.Blocks == 0 && shape.Query <= r.limits.MaxModelLen-r.limits.BlockSize
+// LongestPlainPrompt is the longest prompt without context that must run in a bucket without
+// context. That is all of them, unless a prompt can come within a block of the length limit: the
+// engine warms only one bucket for the last query length then, and the cover needs it to have context.
+func (r *Rules) LongestPlainPrompt() int {
+	l := r.limits
+	if l.MaxNumBatchedTokens <= l.MaxModelLen-l.BlockSize {
+		return l.MaxNumBatchedTokens
+	}
+	return (l.MaxModelLen/l.BlockSize - 1) * l.BlockSize
 }

@@ -1,6 +1,9 @@
 package plan
 
 import (
+	"fmt"
+	"slices"
+
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
@@ -15,16 +18,74 @@ type Completion struct {
 }
 
 // Complete keeps what the engine can use of buckets, and adds the fewest that make the set safe.
+// Of the options it uses Cost, MaxSlowdown and Align.
+//
+// Where vllm-gaudi can warm only one more bucket for a query length and the cover needs a wider
+// one than was given, the wider one takes its place.
 func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Completion, error) {
+	job, err := newJob(rules, bucketing.Usage{}, Options{Cost: options.Cost, MaxSlowdown: options.MaxSlowdown, Align: options.Align})
+	if err != nil {
+		return Completion{}, err
+	}
 	loaded, problems := rules.Load(buckets)
-	all := loaded
-	for _, gap := range bucketing.Check(rules, bucketing.ReferenceCost(rules.Limits().BlockSize), all).Uncovered {
-		for _, region := range rules.Admissible() {
-			if region.Phase == gap.Phase && rules.Lookup(all)(region.Largest()) < 0 {
-				bucket, _ := rules.Fallback(region.Largest())
-				all, _ = rules.Load(all.Union(bucketing.Set{bucket, region.Largest()}))
-			}
+	set := job.reachable(job.warmable(loaded))
+	if job.verify(set) != nil {
+		// The given buckets stand for their traffic, which an added one should not slow down.
+		job.pinned = set
+		for _, bucket := range set {
+			job.usage[bucket] = 1
+		}
+		solver, err := job.solver()
+		if err != nil {
+			return Completion{}, err
+		}
+		if set, err = solver.complete(); err != nil {
+			return Completion{}, err
+		}
+		set = job.reachable(set)
+		if err := job.verify(set); err != nil {
+			return Completion{}, err
 		}
 	}
-	return Completion{Buckets: all, Added: all.Without(buckets), Skipped: problems}, nil
+
+	completion := Completion{Buckets: set, Added: set.Without(buckets)}
+	if job.capturesGraphs() {
+		completion.Added = set.Without(loaded) // the twins of a size were given with it
+	}
+	lookup := rules.Lookup(set)
+	for _, bucket := range buckets.Without(set) {
+		skipped := bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it under these limits"}
+		if i := slices.IndexFunc(problems, func(p bucketing.Problem) bool { return p.Bucket == bucket && p.Fate != bucketing.Misused }); i >= 0 {
+			skipped = problems[i]
+		} else if i := lookup(bucket); i >= 0 && inLimits(rules, bucket) {
+			skipped.Fate, skipped.Reason = bucketing.Altered, fmt.Sprintf("%v takes its place", set[i])
+		}
+		completion.Skipped = append(completion.Skipped, skipped)
+	}
+	return completion, nil
+}
+
+// warmable leaves out the buckets that cannot be warmed, and those that keep a wider one cold.
+func (j *job) warmable(loaded bucketing.Set) bucketing.Set {
+	quirks, ok := j.rules.(dummyWarmup)
+	if !ok {
+		return loaded
+	}
+	var kept bucketing.Set
+	for i, bucket := range loaded {
+		dummy := quirks.WarmupShape(bucket)
+		if dummy.Fits(bucket) && (i+1 == len(loaded) || quirks.WarmupShape(loaded[i+1]) != dummy) {
+			kept = append(kept, bucket)
+		}
+	}
+	return kept
+}
+
+// reachable leaves out the buckets that no step can run in. On a CUDA engine that is none, since
+// steps past the admissible ones use a graph if they have one.
+func (j *job) reachable(set bucketing.Set) bucketing.Set {
+	if j.capturesGraphs() {
+		return set
+	}
+	return set.Without(bucketing.Check(j.rules, j.Cost, set).Unreachable)
 }
