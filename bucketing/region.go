@@ -106,27 +106,30 @@ func (r Region) Split(cuts Cuts) iter.Seq[Region] {
 	}
 }
 
-// mergeRegions joins neighbouring regions wherever the result is a box again.
-func mergeRegions(regions []Region) []Region {
+// mergeGaps joins neighbouring regions that have no bucket. A shape with more blocks than one that
+// has no bucket has none either, so a joined region may take in such shapes to stay a box.
+func mergeGaps(gaps []Region) []Region {
 	for _, along := range []func(*Region) *Interval{
 		func(r *Region) *Interval { return &r.Blocks },
 		func(r *Region) *Interval { return &r.Query },
 		func(r *Region) *Interval { return &r.Batch },
 	} {
-		slices.SortFunc(regions, func(a, b Region) int { return a.Smallest().Compare(b.Smallest()) })
-		merged := regions[:0]
-		latest := map[Region]int{} // by the other two dimensions
-		for _, region := range regions {
-			others := region
-			*along(&others) = Interval{}
-			if i, ok := latest[others]; ok && along(&merged[i]).Max+1 == along(&region).Min {
-				along(&merged[i]).Max = along(&region).Max
+		slices.SortFunc(gaps, func(a, b Region) int { return a.Smallest().Compare(b.Smallest()) })
+		merged := gaps[:0]
+		latest := map[Region]int{} // by the dimensions that must be equal
+		for _, gap := range gaps {
+			others := gap
+			*along(&others), others.Blocks = Interval{}, Interval{}
+			i, ok := latest[others]
+			if ok && along(&merged[i]).Max+1 == along(&gap).Min && merged[i].Blocks.Min <= gap.Blocks.Min {
+				along(&merged[i]).Max = along(&gap).Max
+				merged[i].Blocks.Max = max(merged[i].Blocks.Max, gap.Blocks.Max)
 				continue
 			}
 			latest[others] = len(merged)
-			merged = append(merged, region)
+			merged = append(merged, gap)
 		}
-		regions = merged
+		gaps = merged
 	}
-	return regions
+	return gaps
 }

@@ -53,7 +53,7 @@ func Check(rules Rules, cost Cost, buckets Set) Safety {
 			}
 		}
 	}
-	result.Uncovered = mergeRegions(result.Uncovered)
+	result.Uncovered = mergeGaps(result.Uncovered)
 	result.Covered = len(result.Uncovered) == 0
 	for i, bucket := range loaded {
 		if !reached[i] {

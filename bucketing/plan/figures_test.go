@@ -69,15 +69,16 @@ func judge(t *testing.T, trials []trial) (fewer float64, own, others []float64) 
 		first, second := tr.usage(t, rules, "first"), tr.usage(t, rules, "second")
 		result := mustPlan(t, rules, first, plan.Options{})
 		set, used := result.Buckets, bucketing.Used(rules, rules.Default(), first)
-		var slower []float64
+		var slower, tails []float64
 		for _, load := range []float64{1, 0.1, 0.5, 1.3} {
-			slower = append(slower, 100*(tr.replay(t, rules, set, "second", load).Summary.E2EL.Mean/tr.replay(t, rules, nil, "second", load).Summary.E2EL.Mean-1))
+			planned, usual := tr.replay(t, rules, set, "second", load).Summary.E2EL, tr.replay(t, rules, nil, "second", load).Summary.E2EL
+			slower, tails = append(slower, 100*(planned.Mean/usual.Mean-1)), append(tails, 100*(planned.Percentiles[99]/usual.Percentiles[99]-1))
 		}
 		own, others = append(own, slower[0]), append(others, slices.Max(slower[1:]))
 		fewer *= math.Pow(float64(len(rules.Default()))/float64(len(set)), 1/float64(len(trials)))
-		fmt.Fprintf(&table, "%s: default %d graphs, %.1f%% padding; used only %d, slowdown %.1f; plan %d, %.1f%% padding, latency %+.1f%%, at other loads %+.1f%%; smallest safe %d\n",
+		fmt.Fprintf(&table, "%s: default %d graphs, %.1f%% padding; used only %d, slowdown %.1f; plan %d, %.1f%% padding, latency %+.1f%%, p99 %+.1f%%, at other loads %+.1f%%; smallest safe %d\n",
 			tr.workload, len(rules.Default()), padding(rules, rules.Default(), second), len(used), check(rules, used).WorstSlowdown,
-			len(set), padding(rules, set, second), slower[0], slices.Max(slower[1:]), result.Curve[0].Graphs)
+			len(set), padding(rules, set, second), slower[0], tails[0], slices.Max(slower[1:]), result.Curve[0].Graphs)
 		if !check(rules, set).Safe(1.5) || tr.mostGraphs > 0 && len(set) > tr.mostGraphs {
 			t.Errorf("%s: %d graphs, %+v", tr.workload, len(set), check(rules, set))
 		}

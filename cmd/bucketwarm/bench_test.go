@@ -58,7 +58,7 @@ func TestBenchCountsTheTokensThatServeComputes(t *testing.T) {
 	port := unusedPort(t)
 	url := "http://127.0.0.1:" + port
 	server := startWrapped(t, "bucketwarm", "VLLM_SKIP_WARMUP=true BUCKETWARM_RECORD=all.usage.csv serve --port "+port)
-	server.await("the server", func() bool { return strings.Contains(bodyAt(t, url+"/metrics"), "bucketwarm_ready 1") })
+	server.await("the server", func() bool { return strings.Contains(bodyAt(t, url+"/metrics"), "\nbucketwarm_ready 1") })
 
 	run := benchOn(t, url, "")
 	recording, err := configfiles.DecodeUsage("/usage", strings.NewReader(bodyAt(t, url+"/usage")), "")

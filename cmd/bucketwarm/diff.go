@@ -139,7 +139,7 @@ func (r diffResult) summaryRows() (rows [][]string) {
 	add("graphs", func(e *diffEffect) string { return fmt.Sprint(e.Graphs) })
 	add("padding", func(e *diffEffect) string { return fmt.Sprintf("%.1f%%", e.PaddingPct) })
 	add("steps without a bucket", func(e *diffEffect) string { return e.share(e.Misses) })
-	add("every shape covered", func(e *diffEffect) string { return map[bool]string{true: "yes", false: "no"}[e.Covered] })
+	add("every shape covered", func(e *diffEffect) string { return yesOrNo(e.Covered) })
 	add("worst slowdown", func(e *diffEffect) string { return fmt.Sprintf("%.2fx", e.WorstSlowdown) })
 	return rows
 }

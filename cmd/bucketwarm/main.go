@@ -15,7 +15,10 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-func main() { os.Exit(execute(context.Background(), os.Args[1:], os.Stdout, os.Stderr)) }
+func main() {
+	cobra.EnableCommandSorting = false
+	os.Exit(execute(context.Background(), os.Args[1:], os.Stdout, os.Stderr))
+}
 
 // exitCode is the error of a command that has said all there is to say.
 type exitCode int
@@ -60,23 +63,24 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
-	root.AddCommand(
-		newConvertCommand(),
-		newDevicesCommand(),
-		newImportCommand(),
-		newBenchCommand(),
-		newSimulateCommand(),
-		newCalibrateCommand(),
-		newServeCommand(),
-		newProfileCommand(),
-		newRunCommand(),
-		newDiffCommand(),
-		newMergeCommand(),
-		newReportCommand(),
-		newFitCommand(),
-		newTuneCommand(),
-		newPlaceCommand(),
-		newVersionCommand(),
-	)
+	for _, group := range []struct {
+		title    string
+		commands []*cobra.Command
+	}{
+		{"Record and serve", []*cobra.Command{newCalibrateCommand(), newRunCommand(), newServeCommand(), newImportCommand()}},
+		{"Choose and review buckets", []*cobra.Command{
+			newPlanCommand(), newCheckCommand(), newDiffCommand(), newReportCommand(), newMergeCommand(), newConvertCommand(), newBucketsCommand(),
+		}},
+		{"Measure and size", []*cobra.Command{
+			newBenchCommand(), newSimulateCommand(), newProfileCommand(), newFitCommand(), newTuneCommand(), newPlaceCommand(), newDevicesCommand(),
+		}},
+	} {
+		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})
+		for _, cmd := range group.commands {
+			cmd.GroupID = group.title
+			root.AddCommand(cmd)
+		}
+	}
+	root.AddCommand(newVersionCommand())
 	return root
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -60,10 +59,9 @@ func (o *resultOptions) prepare(cmd *cobra.Command) error {
 
 // checkOutput refuses a path that cannot be written, or that is one of the command's inputs.
 func checkOutput(cmd *cobra.Command, path string) error {
-	output, _ := os.Stat(path) // a file that is not there is no input
 	for _, name := range []string{"trace", "buckets", "cost"} {
 		value, _ := cmd.Flags().GetString(name)
-		if input, err := os.Stat(value); err == nil && os.SameFile(input, output) {
+		if sameFile(value, path) {
 			return fmt.Errorf("%s is the input of --%s: write to another file", path, name)
 		}
 	}
