@@ -93,7 +93,7 @@ func TestPageStatesTheMeasures(t *testing.T) {
 		// 10 steps of 0.053 ms × 128 more tokens and 2.6e-6 ms × (256² - 128²) more pairs
 		"(prefill, 1, 256) 10 69.1 ms 100.0%",
 		"2 removed the busiest first bucket steps of all steps (prefill, 1, 512) 10 10.0% (decode, 8, 32) 10 10.0%",
-		"recorded steps 8 1 8-32 10",
+		"recorded steps 5-8 1 5-32 10",
 		"(decode, 8, 4) dropped it has fewer blocks than sequences",
 		"Mean time to first token 19.5 ms → 58.5 ms 3× as much",
 		"Inter-token latency, P99 8 ms 8 ms",
