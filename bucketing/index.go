@@ -70,8 +70,8 @@ func newIndex(set Set, order []int, phase Phase) *index {
 		}
 	}
 	// A cell fits whatever its three larger neighbours fit.
-	for b := len(cuts.Batch) - 1; b >= 0; b-- {
-		for q := len(cuts.Query) - 1; q >= 0; q-- {
+	for b := range slices.Backward(cuts.Batch) {
+		for q := range slices.Backward(cuts.Query) {
 			row := b*batchStride + q*queryStride
 			for c := row + len(cuts.Blocks) - 1; c >= row; c-- {
 				x.cells[c] = min(x.cells[c], x.cells[c+1], x.cells[c+queryStride], x.cells[c+batchStride])

@@ -134,7 +134,7 @@ func (r checkResult) writeText(w io.Writer) {
 		fmt.Fprintln(w, "FAIL:", failure)
 	}
 	if !r.Safe {
-		fmt.Fprintln(w, "The set is unsafe. serve and run mend that as they load it; plan makes a set that needs no mending.")
+		fmt.Fprintln(w, "The set is unsafe. serve and run fill its holes as they load it; plan makes a safe one from usage.")
 	} else if len(r.Failures) == 0 {
 		fmt.Fprintln(w, "The set is safe.")
 	}
