@@ -18,7 +18,8 @@ type Completion struct {
 }
 
 // Complete keeps what the engine can use of buckets, and adds the fewest that make the set safe.
-// Of the options it uses Cost, MaxSlowdown and Align.
+// Of the options it uses Cost, MaxSlowdown and Align. For rules of your own that are not
+// [GridRules], it adds buckets of their default set, which may be more than the fewest.
 //
 // Where vllm-gaudi can warm only one more bucket for a query length and the cover needs a wider
 // one than was given, the wider one takes its place.
@@ -35,11 +36,7 @@ func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Co
 		for _, bucket := range set {
 			job.usage[bucket] = 1
 		}
-		solver, err := job.solver()
-		if err != nil {
-			return Completion{}, err
-		}
-		if set, err = solver.complete(); err != nil {
+		if set, err = job.solver().complete(); err != nil {
 			return Completion{}, err
 		}
 		set = job.reachable(set)

@@ -53,16 +53,16 @@ func newJob(rules bucketing.Rules, usage bucketing.Usage, options Options) (*job
 	return j, nil
 }
 
-func (j *job) solver() (solver, error) {
+func (j *job) solver() solver {
 	switch rules := j.rules.(type) {
 	case *cuda.VLLM:
-		return vllmLists(j, rules), nil
+		return vllmLists(j, rules)
 	case *cuda.SGLang:
-		return sglangLists(j, rules), nil
+		return sglangLists(j, rules)
 	case GridRules:
-		return newGrid(j), nil
+		return newGrid(j)
 	}
-	return nil, fmt.Errorf("the rules of %s do not implement plan.GridRules: %w", j.rules.Engine(), errors.ErrUnsupported)
+	return borrower{j}
 }
 
 // defaultMillis is the time of a shape on the default set, and whether it has a bucket there.

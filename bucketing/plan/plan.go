@@ -67,11 +67,7 @@ func Plan(rules bucketing.Rules, usage bucketing.Usage, options Options) (Result
 	if err := checkUsage(rules, usage); err != nil {
 		return Result{}, err
 	}
-	solver, err := job.solver()
-	if err != nil {
-		return Result{}, err
-	}
-	set, curve, err := solver.plan()
+	set, curve, err := job.solver().plan()
 	if err != nil {
 		return Result{}, err
 	}

@@ -95,6 +95,18 @@ func TestPlanRefusesWhatItCannotUse(t *testing.T) {
 	}
 }
 
+func TestOtherRulesAreCompletedFromTheirDefaults(t *testing.T) {
+	inner := newRules(t, "builtin", gaudiLimits(8, 512, 1024, 100))
+	rules := struct{ bucketing.Rules }{inner}
+	set := mustComplete(t, rules, decode(3, 9)).Buckets
+	if requireSafe(t, inner, reference(rules), set); !set.Contains(decode(3, 9)) || len(set) >= len(rules.Default()) {
+		t.Errorf("got %v", set)
+	}
+	if _, err := plan.Plan(rules, bucketing.Usage{decode(3, 9): 1}, plan.Options{}); !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("planning gave %v", err)
+	}
+}
+
 func TestWarnings(t *testing.T) {
 	slow(t)
 	limits := gaudiLimits(8, 512, 1024, 40)

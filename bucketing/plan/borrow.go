@@ -1,0 +1,46 @@
+package plan
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+// A borrower completes sets for rules whose lookup the planner cannot see into. It takes buckets
+// from their default set, so the result is safe but not the smallest.
+type borrower struct{ *job }
+
+func (b borrower) plan() (bucketing.Set, []Point, error) {
+	return nil, nil, fmt.Errorf("to plan for %s, its rules must implement plan.GridRules: %w", b.rules.Engine(), errors.ErrUnsupported)
+}
+
+func (b borrower) complete() (bucketing.Set, error) {
+	for set := b.pinned; ; {
+		safety := bucketing.Check(b.rules, b.Cost, set)
+		shape := safety.Slowest
+		if !safety.Covered {
+			shape = safety.Uncovered[0].Smallest()
+		} else if safety.WorstSlowdown <= b.MaxSlowdown {
+			return b.prune(set), nil
+		}
+		bucket, _ := b.rules.Fallback(shape)
+		if i := b.lookupDefault(shape); i >= 0 {
+			bucket = b.rules.Default()[i]
+		}
+		if set.Contains(bucket) {
+			return set, nil // the caller's check says what is left
+		}
+		set = set.Union(bucketing.Set{bucket})
+	}
+}
+
+// prune drops each borrowed bucket that the safe set can do without.
+func (b borrower) prune(set bucketing.Set) bucketing.Set {
+	for _, bucket := range set.Without(b.pinned) {
+		if fewer := set.Without(bucketing.Set{bucket}); b.verify(fewer) == nil {
+			set = fewer
+		}
+	}
+	return set
+}
