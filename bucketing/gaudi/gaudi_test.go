@@ -103,6 +103,7 @@ func TestLoadNamesEachProblem(t *testing.T) {
 	}{
 		{"too many tokens", limits, prefill(4, 1024, 0), nil, bucketing.Dropped},
 		{"context past the length", limits, prefill(1, 128, 33), nil, bucketing.Dropped},
+		{"a one-token prompt", limits, prefill(1, 1, 32), nil, bucketing.Dropped},
 		{"fewer blocks than sequences", limits, decode(8, 4), nil, bucketing.Dropped},
 		{"more blocks than the batch holds", limits, decode(2, 999), nil, bucketing.Altered},
 		{"warmup cut short", limits, prefill(1, 2048, 32), []bucketing.Shape{prefill(1, 2048, 0), prefill(1, 2048, 16)}, bucketing.NeverWarmed},

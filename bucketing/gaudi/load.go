@@ -2,6 +2,7 @@ package gaudi
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -9,6 +10,12 @@ import (
 // Load implements [bucketing.Rules].
 func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {
 	loaded, problems := r.filter(buckets)
+	loaded = slices.DeleteFunc(loaded, func(bucket bucketing.Shape) bool {
+		if readsAsDecode(bucket) {
+			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "in the engine's file, a query of 1 means decode"})
+		}
+		return readsAsDecode(bucket)
+	})
 	lookup := r.Lookup(loaded)
 	for i, bucket := range loaded {
 		report := func(fate bucketing.Fate, reason string) {
@@ -35,6 +42,10 @@ func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem)
 		}
 	}
 	return loaded, problems
+}
+
+func readsAsDecode(bucket bucketing.Shape) bool {
+	return bucket.Phase == bucketing.Prefill && bucket.Query == 1
 }
 
 // filter applies the engine's filters and its one corrector.
@@ -65,7 +76,7 @@ func (r *Rules) corrected(bucket bucketing.Shape) bucketing.Shape {
 
 // Accepts reports whether the engine would load and warm a bucket as it is, were it alone.
 func (r *Rules) Accepts(bucket bucketing.Shape) bool {
-	return r.corrected(bucket) == bucket && r.WarmupShape(bucket).Fits(bucket) && r.DropReason(bucket) == ""
+	return !readsAsDecode(bucket) && r.corrected(bucket) == bucket && r.WarmupShape(bucket).Fits(bucket) && r.DropReason(bucket) == ""
 }
 
 // DropReason says why the limits rule a bucket out, or is empty if they do not.

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
@@ -95,6 +97,10 @@ func (o *checkOptions) run(cmd *cobra.Command, path string, command []string) er
 	limitsPadding := cmd.Flags().Changed("max-padding")
 	if limitsPadding && in.recording.Usage.Steps() == 0 {
 		return errors.New("--max-padding needs traffic to measure: give --usage")
+	}
+	if text, _ := os.ReadFile(path); impliedBy(path).Engine == in.rules.Engine() && (!utf8.Valid(text) || bytes.HasPrefix(text, []byte("\ufeff"))) {
+		log := newLogger(cmd)
+		log.Warn().Msgf("given %s directly, the engine crashes on its encoding: load it through run, or rewrite it with convert", path)
 	}
 	cost, err := loadCost(cmd, in.rules.Limits())
 	if err != nil {
