@@ -296,7 +296,7 @@ func TestXLAUpdatesTheCacheInPlace(t *testing.T) {
 	limits := bucketing.Limits{KVBlocks: 1 << 14}.Or(testLimits)
 	r := openRig(t, Options{Device: "xla", Limits: limits})
 	layerBytes := int64(limits.KVBlocks) * r.config.BlockBytes(limits.BlockSize) / int64(r.config.Layers)
-	for _, bucket := range []bucketing.Shape{bucketing.PrefillShape(1, 256, 8), bucketing.DecodeShape(4, 32)} {
+	for _, bucket := range []bucketing.Shape{bucketing.PrefillShape(1, 256, 8), bucketing.DecodeShape(4, 32), bucketing.DecodeShape(1, 7)} {
 		if bytes := r.graph(bucket).Bytes(); bytes <= 0 || bytes > layerBytes/4 {
 			t.Errorf("%v takes %d bytes, and a layer's cache %d", bucket, bytes, layerBytes)
 		}

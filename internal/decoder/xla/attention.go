@@ -20,6 +20,10 @@ func (o *ops) Attend(layer int, queries, positions, keys, values value) value {
 	entries := must(stablehlo.Concatenate(1, keys, values))
 	overwrite := o.combiner(func(_, entry value) (value, error) { return entry, nil })
 	slots := reshape(o.feed.slots, dims(entries)[0], 2)
+	if dims(entries)[0] == 1 {
+		// XLA turns a scatter of one row into an update that copies the whole cache. Two stay in place.
+		slots, entries = must(stablehlo.Concatenate(0, slots, slots)), must(stablehlo.Concatenate(0, entries, entries))
+	}
 	o.caches[layer] = must(stablehlo.Scatter(o.caches[layer], slots, entries, []int{1}, []int{0, 1}, nil, nil, []int{0, 1}, 1, false, false, overwrite))
 
 	sizes := dims(queries)
