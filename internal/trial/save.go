@@ -58,6 +58,11 @@ func (t *trial) replacePlan(file configfiles.File, rules bucketing.Rules, used b
 	return configfiles.WriteFile(t.Path, file)
 }
 
+// fits reports whether the cost is to be fitted to timed, which may be nil.
+func (t *trial) fits(timed *timings) bool {
+	return t.CostPath == "" && timed != nil && !timed.info.Interprets
+}
+
 func (t *trial) chooseCost(recording *run, result *Result) (err error) {
 	blockSize := recording.Status().Rules.Limits().BlockSize
 	t.cost = bucketing.ReferenceCost(blockSize)
@@ -69,7 +74,7 @@ func (t *trial) chooseCost(recording *run, result *Result) (err error) {
 		t.cost, err = configfiles.ReadCost(t.CostPath, blockSize)
 		return err
 	}
-	if timed == nil || timed.info.Interprets {
+	if !t.fits(timed) {
 		return nil
 	}
 	traffic, _ := recording.Recording()

@@ -2,6 +2,8 @@ package trial
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"sync"
 	"syscall"
 	"time"
@@ -76,6 +78,46 @@ func (g *timedGraph) Run(ctx context.Context, batch decoder.Batch) (decoder.Logi
 	}
 	return logits, err
 }
+
+// probe times the far corners of the default set. Traffic keeps to a small part of the shapes, but a
+// safe plan covers them all, and a fit to that part alone misjudges the rest many times over.
+func (t *timings) probe(ctx context.Context, rules bucketing.Rules) error {
+	const runs = 4
+	for _, bucket := range corners(rules.Default()) {
+		g, err := t.Compile(ctx, bucket)
+		if err == nil {
+			for i := 0; i < runs && err == nil; i++ {
+				_, err = g.Run(ctx, decoder.Fill(bucket, rules.Limits()))
+			}
+			err = errors.Join(err, g.Free())
+		}
+		if err != nil && !errors.Is(err, device.ErrOutOfMemory) {
+			return fmt.Errorf("time %v: %w", bucket, err)
+		}
+	}
+	return nil
+}
+
+// corners are, for each phase, the middle bucket, the widest of the first row, and both ends of the last.
+func corners(set bucketing.Set) bucketing.Set {
+	var picked []bucketing.Shape
+	for _, phase := range []bucketing.Set{set.Phase(bucketing.Prefill), set.Phase(bucketing.Decode)} {
+		first, last := phase[0], phase[len(phase)-1]
+		picked = append(picked, phase[len(phase)/2], last)
+		for i, bucket := range phase[:len(phase)-1] {
+			next := phase[i+1]
+			if sameRow(bucket, first) && !sameRow(next, first) {
+				picked = append(picked, bucket)
+			}
+			if !sameRow(bucket, last) && sameRow(next, last) {
+				picked = append(picked, next)
+			}
+		}
+	}
+	return bucketing.NewSet(picked...)
+}
+
+func sameRow(a, b bucketing.Shape) bool { return a.Batch == b.Batch && a.Query == b.Query }
 
 func cpuTime() time.Duration {
 	var usage syscall.Rusage

@@ -149,7 +149,11 @@ type run struct {
 
 func (t *trial) record(ctx context.Context) (*run, error) {
 	t.Log.Info().Msg("starting the engine to record")
-	r, err := t.serve(ctx, 0, new(loadgen.Clock), "VLLM_HPU_CALIBRATE_BUCKETS=true", "VLLM_HPU_BUCKET_CFG="+t.Path)
+	settings := []string{"VLLM_HPU_CALIBRATE_BUCKETS=true", "VLLM_HPU_BUCKET_CFG=" + t.Path}
+	if !t.UsedOnly { // the plan replaces the file, and completing it all the while would disturb the timings
+		settings = append(settings, "BUCKETWARM_COVER=false")
+	}
+	r, err := t.serve(ctx, 0, new(loadgen.Clock), settings...)
 	if err != nil {
 		return nil, err
 	}
@@ -206,6 +210,10 @@ func (t *trial) serve(ctx context.Context, half int, clock *loadgen.Clock, setti
 	t.Log.Info().Msgf("ready after %.1f s; sending %d requests over %v", r.ready.Seconds(), len(requests), requests[len(requests)-1].Arrival.Round(time.Second))
 	records, err := client.Run(ctx, slices.Values(requests))
 	r.served = results.Summarize(records)
+	if timed := timingsOf(r); err == nil && half == 0 && t.fits(timed) {
+		t.Log.Info().Msg("timing a few large buckets, for the cost")
+		err = timed.probe(ctx, r.atReady.Rules)
+	}
 	return r, err
 }
 

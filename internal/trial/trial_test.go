@@ -133,6 +133,17 @@ func TestACostFittedToSomeBucketsPredictsOthers(t *testing.T) {
 	})
 }
 
+func TestCorners(t *testing.T) {
+	set := bucketing.NewSet(slices.Concat(
+		must(bucketing.Product(bucketing.Prefill, []int{1}, []int{128}, []int{0})),
+		must(bucketing.Product(bucketing.Decode, []int{1, 2, 4}, []int{1}, []int{4, 8, 16})),
+	)...)
+	const want = "[(prefill, 1, 128) (decode, 1, 16) (decode, 2, 8) (decode, 4, 4) (decode, 4, 16)]"
+	if got := fmt.Sprint(corners(set)); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
 func TestSpeedupIsWhatTheCompilesLeaveOfTheMachine(t *testing.T) {
 	for cpu, want := range map[time.Duration]float64{time.Millisecond: 2, time.Hour: 1} {
 		timed := timings{info: device.Info{Concurrency: 2}, graphs: []*timedGraph{{warmup: time.Second, warmupCPU: cpu}}}
