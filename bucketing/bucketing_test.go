@@ -113,6 +113,14 @@ func TestEvaluatePricesBucketsAndMisses(t *testing.T) {
 	}
 }
 
+func TestEvaluateIgnoresWhatACUDAEngineDoesNotBucket(t *testing.T) {
+	rules := rulesOf(t, "vllm", tiny)
+	usage := bucketing.Usage{bucketing.DecodeShape(4, 900): 1, bucketing.PrefillShape(2, 4, 50): 1}
+	if got := bucketing.Evaluate(rules, bucketing.ReferenceCost(128), rules.Default(), usage); got.PaddingPct != 0 || got.Misses > 0 {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestRangesExpandAsPR345Does(t *testing.T) {
 	for r, want := range map[bucketing.Range][]int{
 		{Min: 2, Step: 32, Max: 64}:      {2, 4, 8, 16, 32, 64},

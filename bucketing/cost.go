@@ -113,5 +113,14 @@ func MissMillis(rules Rules, cost Cost, shape Shape) float64 {
 	if compiles {
 		return cost.StepMillis(bucket)
 	}
-	return cost.StepMillis(shape) + cost.StepMillis(DecodeShape(1, 0))
+	return cost.StepMillis(bucket) + cost.StepMillis(DecodeShape(1, 0))
+}
+
+// unpaddedMillis prices a step without padding. It leaves out the dimensions that the engine does
+// not bucket, as the price of a bucket does.
+func unpaddedMillis(rules Rules, cost Cost, shape Shape) float64 {
+	if seen, compiles := rules.Fallback(shape); !compiles {
+		shape = seen
+	}
+	return cost.StepMillis(shape)
 }

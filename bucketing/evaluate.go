@@ -36,7 +36,7 @@ func Evaluate(rules Rules, cost Cost, buckets Set, usage Usage) Evaluation {
 	var needed, spent float64
 	for _, shape := range usage.Shapes() { // in order, so that the sums repeat to the last bit
 		count := usage[shape]
-		unpadded := float64(count) * cost.StepMillis(shape)
+		unpadded := float64(count) * unpaddedMillis(rules, cost, shape)
 		result.Steps += count
 		needed += unpadded
 		i := lookup(shape)

@@ -19,7 +19,8 @@ type Rules interface {
 	// Lookup returns the engine's choice among the buckets of a loaded set.
 	Lookup(loaded Set) Lookup
 	// Fallback is what runs a shape that has no bucket: a bucket that is compiled while the
-	// request waits or, if compiles is false, the shape itself without a graph.
+	// request waits or, if compiles is false, the shape itself without a graph, less the dimensions
+	// that the engine does not bucket.
 	Fallback(shape Shape) (bucket Shape, compiles bool)
 }
 

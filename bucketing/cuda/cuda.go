@@ -29,7 +29,9 @@ func (l *lists) Default() bucketing.Set { return l.defaults }
 func (l *lists) Admissible() []bucketing.Region { return l.admissible }
 
 // Fallback implements [bucketing.Rules].
-func (*lists) Fallback(shape bucketing.Shape) (bucketing.Shape, bool) { return shape, false }
+func (*lists) Fallback(shape bucketing.Shape) (bucketing.Shape, bool) {
+	return Bucket(shape.Phase, Size(shape)), false
+}
 
 // Lookup takes the smallest size that holds the step.
 func (*lists) Lookup(loaded bucketing.Set) bucketing.Lookup {

@@ -47,6 +47,8 @@ type grid struct {
 	// baseline is the time of each scenario on the default set, and unpadded that of the usage.
 	baseline demand
 	unpadded float64
+	// finest is the time of the usage if every cell had a bucket.
+	finest float64
 	// gain is how many times over a change in a scenario's time shows in its latency.
 	gain demand
 }
@@ -74,6 +76,7 @@ func newGrid(job *job) *grid {
 				if i := p.index(x, y); p.admissible[i] > 0 {
 					millis, _ := job.defaultMillis(p.bucket(x, y))
 					p.below[i][anywhere] = logWidth(p.xs, x) * logWidth(p.ys, y) / millis
+					g.finest += p.below[i][recorded] * p.cells[i].millis
 					for s, weight := range p.below[i] {
 						g.baseline[s] += weight * millis
 					}
@@ -191,6 +194,10 @@ func (g *grid) complete() (bucketing.Set, error) {
 // plan starts from the smallest safe layout and adds the best bucket again and again, which gives
 // the whole curve. It then works harder at the size that matters.
 func (g *grid) plan() (bucketing.Set, []Point, error) {
+	if least := 100 * (g.finest/g.unpadded - 1); g.MaxPaddingPct > 0 && least > g.MaxPaddingPct {
+		return nil, nil, fmt.Errorf("%w pads as little as %g%%: with query lengths on multiples of %d, any number of graphs pads %.1f%% or more",
+			ErrNoSafeSet, g.MaxPaddingPct, g.Align, math.Floor(10*least)/10)
+	}
 	l, err := g.smallest()
 	if err != nil {
 		return nil, nil, err

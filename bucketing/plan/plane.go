@@ -162,6 +162,12 @@ func (p *plane) layAxes(regions []bucketing.Region, job *job) (choosable func(bu
 	if quirks, ok := job.rules.(dummyWarmup); ok && p.alignX && quirks.LongestPlainPrompt() > 0 {
 		rows[quirks.LongestPlainPrompt()] = true
 	}
+	for i, region := range regions[1:] {
+		// The token limit ends a row of batched prompts where the next must be shorter.
+		if before := regions[i].Largest(); p.alignY && region.Query.Max < before.Query {
+			rows[before.Batch] = true
+		}
+	}
 	for _, bucket := range slices.Concat(job.rules.Default(), job.pinned) {
 		if p.holds(bucket) {
 			x, y := p.project(bucket)

@@ -154,7 +154,7 @@ func randomGrid(t *testing.T, rng *rand.Rand) (bucketing.Rules, bucketing.Cost) 
 	case 1:
 		limits.ContiguousPA = true
 	case 2:
-		limits.MaxPrefillBatch = between(rng, 2, 9)
+		limits.MaxPrefillBatch = between(rng, 2, 20)
 	}
 	return newRules(t, engine, limits), steepCost(rng, limits.BlockSize)
 }
@@ -204,6 +204,23 @@ func TestCompletionsAreSafeAndAccountForEveryBucket(t *testing.T) {
 				t.Errorf("completing it again gave %+v, %v", again, err)
 			}
 		})
+	}
+}
+
+func TestBatchedPromptsAreCoveredAtEveryBatchLimit(t *testing.T) {
+	slow(t)
+	for batch := 2; batch <= 64; batch += 1 + batch/8 {
+		rules := newRules(t, gaudi.Name, bucketing.Limits{MaxPrefillBatch: batch}.Or(gaudiLimits(64, 8192, 16384, 1000)))
+		set := mustComplete(t, rules).Buckets
+		for n := 2; n <= batch; n++ {
+			for query := 1; n*query <= 8192; query++ {
+				// Without a bucket, the engine would merge these prompts into one that it must compile.
+				shape := prefill(n, query, 0)
+				if cold, _ := rules.Fallback(shape); cold.Batch <= batch && cold.Batch*cold.Query <= 8192 && !slices.ContainsFunc(set, shape.Fits) {
+					t.Fatalf("limit %d: %v has no bucket in %v", batch, shape, set)
+				}
+			}
+		}
 	}
 }
 
