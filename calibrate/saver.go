@@ -18,13 +18,18 @@ import (
 
 const (
 	saveInterval = time.Second
+	// A save rewrites the whole table, so a large one waits a further saveInterval for each
+	// shapesPerInterval, up to longestInterval. That keeps saving under 1% of a core.
+	shapesPerInterval = 4000
+	longestInterval   = 10 * time.Second
 	// lockPatience is how long one save waits for the other processes that share its path.
 	lockPatience = 15 * time.Second
 )
 
 // Saver is a [Recorder] that adds its steps to the files that the environment names: the bucket
 // file and its usage when calibrating, and the table of BUCKETWARM_RECORD. It saves every second
-// while there are new steps, on a goroutine of its own. It is safe for concurrent use.
+// while there are new steps, or every few once the table has thousands of shapes, on a goroutine of
+// its own. It is safe for concurrent use.
 type Saver struct {
 	Recorder
 	env   configfiles.Env
@@ -141,11 +146,20 @@ func (s *Saver) saveEverySecond() {
 		}
 		if err := s.save(); err == nil {
 			reported = ""
+			ticker.Reset(s.interval())
 		} else if err.Error() != reported {
 			reported = err.Error()
-			s.log.Error().Err(err).Msg("could not save the traffic; it is kept, and tried again every second")
+			s.log.Error().Err(err).Msg("could not save the traffic; it is kept, and tried again")
 		}
 	}
+}
+
+func (s *Saver) interval() time.Duration {
+	shapes := 0
+	for _, sink := range s.sinks {
+		shapes += len(sink.latest.Recording.Usage)
+	}
+	return min(saveInterval*time.Duration(1+shapes/shapesPerInterval), longestInterval)
 }
 
 func (s *Saver) save() error {
