@@ -235,7 +235,8 @@ func TestRunSupervisesLlamaServer(t *testing.T) {
 }
 
 // BenchmarkRun reports what the wrapper itself takes while it calibrates a stand-in engine: its share
-// of a core over ten seconds after the start, and its peak resident memory.
+// of a core over twenty seconds after the start, and its peak resident memory. On Gaudi nearly every
+// step has a new shape, up to 21,000, as in the most varied of real workloads.
 func BenchmarkRun(b *testing.B) {
 	if _, err := os.Stat("/proc/self/schedstat"); err != nil {
 		b.Skip("needs Linux's scheduler statistics")
@@ -246,15 +247,19 @@ func BenchmarkRun(b *testing.B) {
 	if output, err := build.CombinedOutput(); err != nil {
 		b.Fatalf("%v\n%s", err, output)
 	}
+	const limits = " --max-num-seqs 128 --max-num-batched-tokens 2048 --max-model-len 8192 "
+	defaults := startWrapped(b, program, "buckets --engine vllm-gaudi -o default.txt --block-size 128 --kv-blocks 3584"+limits)
+	defaults.exits(0)
 	for _, engine := range []string{"vllm-gaudi", "vllm", "sglang"} {
 		for _, rate := range []int{1000, 10000} {
 			b.Run(fmt.Sprintf("%s/%d-steps-a-second", engine, rate), func(b *testing.B) {
-				w := startWrapped(b, program, fmt.Sprintf("%sSTANDIN=%s STANDIN_STEPS=1000000000 STANDIN_RATE=%d run --engine %[2]s -- standin serve tiny --port 0",
-					calibrating, engine, rate))
+				w := startWrapped(b, program, calibrating+"VLLM_BUCKETING_FROM_FILE="+filepath.Join(defaults.Dir, "default.txt")+
+					fmt.Sprintf(" STANDIN=%s STANDIN_STEPS=1000000000 STANDIN_BLOCKS=3001 STANDIN_RATE=%d run --engine %[1]s", engine, rate)+
+					" -- standin serve tiny --port 0 --num-gpu-blocks-override 3584"+limits)
 				w.await("the first save", func() bool { return w.file("b.yaml") != "" })
 				start, before := time.Now(), processorTime(w.Process.Pid)
 				for b.Loop() {
-					time.Sleep(10 * time.Second)
+					time.Sleep(20 * time.Second)
 				}
 				b.ReportMetric(100*float64(processorTime(w.Process.Pid)-before)/float64(time.Since(start)), "%core")
 				status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", w.Process.Pid))

@@ -7,6 +7,7 @@
 //	STANDIN_LOG      a real log to replay in place of its own lines
 //	STANDIN_PROFILE  a real profiler file to replay
 //	STANDIN_STEPS    made-up steps to run once it is ready; STANDIN_RATE is how many a second
+//	STANDIN_BLOCKS   how many block counts those steps go through
 //	STANDIN_THEN     what follows: exit (the default), crash, serve, deaf (serve and ignore SIGTERM),
 //	                 or stall (never finish warmup)
 //
@@ -44,13 +45,13 @@ func Main() {
 	if start == nil {
 		fail("STANDIN names no engine")
 	}
-	step := start()
+	step, blockCounts := start(), number(os.Getenv("STANDIN_BLOCKS"), 40)
 	for i := range number(os.Getenv("STANDIN_STEPS"), 0) {
 		pace(i)
 		if i%10 == 0 {
 			step(bucketing.PrefillShape(1, 100+i%700, 0))
 		} else {
-			step(bucketing.DecodeShape(1+i%7, 8+i%40))
+			step(bucketing.DecodeShape(1+i%7+i%blockCounts/64, 8+i%blockCounts))
 		}
 	}
 	flushProfile()
