@@ -44,7 +44,8 @@ func (r *Rules) mergedPrompts() []bucketing.Region {
 				longest = max(longest, bucket.Query)
 			}
 		}
-		for query := longest + 1; query <= min(l.MaxNumBatchedTokens/batch, l.MaxModelLen); query++ {
+		// The engine's file cannot hold a prompt bucket of one token.
+		for query := max(2, longest+1); query <= min(l.MaxNumBatchedTokens/batch, l.MaxModelLen); query++ {
 			bucket, _ := r.Fallback(bucketing.PrefillShape(batch, query, 0))
 			if bucket.Batch <= l.MaxPrefillBatch && bucket.Batch*bucket.Query <= l.MaxNumBatchedTokens {
 				longest = query
