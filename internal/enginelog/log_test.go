@@ -258,7 +258,7 @@ func FuzzImport(f *testing.F) {
 	})
 }
 
-// BenchmarkImport reads about 10 and 100 MB of each format. Its allocations do not grow with them.
+// BenchmarkImport reads about 10 and 100 MB of each format.
 func BenchmarkImport(b *testing.B) {
 	var forward, batches strings.Builder
 	for i := range 1000 {
