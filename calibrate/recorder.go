@@ -69,29 +69,29 @@ func (t *counts) add(key uint64, steps int64) bool {
 
 // Usage returns a copy of everything recorded so far.
 func (r *Recorder) Usage() bucketing.Usage {
-	usage := bucketing.Usage{}
-	for c := range r.cells {
-		usage[unpack(c.key.Load())] += c.count.Load()
-	}
+	usage, _ := r.since(nil)
 	return usage
 }
 
-func (r *Recorder) steps() (steps int64) {
-	for c := range r.cells {
-		steps += c.count.Load()
-	}
-	return steps
-}
+// A mark is the count of every cell at some moment.
+type mark map[*counts][]int64
 
-// cells yields the cells that have counted something.
-func (r *Recorder) cells(yield func(*cell) bool) {
+// since returns what was recorded after a mark, and a mark for now.
+func (r *Recorder) since(then mark) (fresh bucketing.Usage, now mark) {
+	fresh, now = bucketing.Usage{}, mark{}
 	for table := r.newest.Load(); table != nil; table = table.older {
+		seen := make([]int64, len(table.cells))
+		copy(seen, then[table])
 		for i := range table.cells {
-			if c := &table.cells[i]; c.count.Load() > 0 && !yield(c) {
-				return
+			c := &table.cells[i]
+			if count := c.count.Load(); count > seen[i] {
+				fresh[unpack(c.key.Load())] += count - seen[i]
+				seen[i] = count
 			}
 		}
+		now[table] = seen
 	}
+	return fresh, now
 }
 
 // The positions of a shape's fields in a key. A valid shape has a batch, so its key is not 0.

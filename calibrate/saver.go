@@ -18,18 +18,13 @@ import (
 
 const (
 	saveInterval = time.Second
-	// A save rewrites the whole table, so a large one waits a further saveInterval for each
-	// shapesPerInterval, up to longestInterval. That keeps saving under 1% of a core.
-	shapesPerInterval = 4000
-	longestInterval   = 10 * time.Second
 	// lockPatience is how long one save waits for the other processes that share its path.
 	lockPatience = 15 * time.Second
 )
 
 // Saver is a [Recorder] that adds its steps to the files that the environment names: the bucket
 // file and its usage when calibrating, and the table of BUCKETWARM_RECORD. It saves every second
-// while there are new steps, or every few once the table has thousands of shapes, on a goroutine of
-// its own. It is safe for concurrent use.
+// while there are new steps, on a goroutine of its own. It is safe for concurrent use.
 type Saver struct {
 	Recorder
 	env   configfiles.Env
@@ -60,7 +55,9 @@ type sink struct {
 
 	engine *engine // that store was made for
 	store  *configfiles.Store
-	counts bucketing.Usage // saved by this run so far
+	mark   mark          // of the steps that this run has saved
+	steps  int64         // their number
+	used   bucketing.Set // the buckets that they ran in
 	latest configfiles.Saved
 }
 
@@ -146,20 +143,11 @@ func (s *Saver) saveEverySecond() {
 		}
 		if err := s.save(); err == nil {
 			reported = ""
-			ticker.Reset(s.interval())
 		} else if err.Error() != reported {
 			reported = err.Error()
-			s.log.Error().Err(err).Msg("could not save the traffic; it is kept, and tried again")
+			s.log.Error().Err(err).Msg("could not save the traffic; it is kept, and tried again every second")
 		}
 	}
-}
-
-func (s *Saver) interval() time.Duration {
-	shapes := 0
-	for _, sink := range s.sinks {
-		shapes += len(sink.latest.Recording.Usage)
-	}
-	return min(saveInterval*time.Duration(1+shapes/shapesPerInterval), longestInterval)
 }
 
 func (s *Saver) save() error {
@@ -167,34 +155,34 @@ func (s *Saver) save() error {
 	defer cancel()
 	var errs []error
 	for _, sink := range s.sinks {
-		if s.steps() > sink.counts.Steps() {
-			errs = append(errs, s.saveTo(ctx, sink))
-		}
+		errs = append(errs, s.saveTo(ctx, sink))
 	}
 	return errors.Join(errs...)
 }
 
 func (s *Saver) saveTo(ctx context.Context, sink *sink) error {
-	counts, engine := s.Usage(), s.current()
-	fresh := bucketing.Usage{}
-	for shape, count := range counts {
-		if more := count - sink.counts[shape]; more > 0 {
-			fresh[shape] = more
-		}
+	fresh, now := s.since(sink.mark)
+	if len(fresh) == 0 {
+		return nil
 	}
-	if sink.engine != engine {
-		sink.engine, sink.store = engine, s.newStore(sink, engine)
+	if engine := s.current(); sink.engine != engine {
+		sink.engine, sink.store, sink.used = engine, s.newStore(sink, engine), nil
+		sink.note(s.Usage())
 	}
-	var used bucketing.Set
-	if sink.store.BucketPath != "" {
-		used = bucketing.Used(engine.rules, engine.buckets, counts)
-	}
-	saved, err := sink.store.Update(ctx, fresh, used)
+	sink.note(fresh)
+	saved, err := sink.store.Update(ctx, fresh, sink.used)
 	if err != nil {
 		return err
 	}
-	sink.counts, sink.latest = counts, saved
+	sink.mark, sink.steps, sink.latest = now, sink.steps+fresh.Steps(), saved
 	return nil
+}
+
+// note adds the buckets that usage ran in to those used, if there is a file for them.
+func (s *sink) note(usage bucketing.Usage) {
+	if s.store.BucketPath != "" {
+		s.used = s.used.Union(bucketing.Used(s.engine.rules, s.engine.buckets, usage))
+	}
 }
 
 func (s *Saver) newStore(sink *sink, engine *engine) *configfiles.Store {
@@ -229,7 +217,7 @@ func (s *Saver) Close() error {
 }
 
 func (s *Saver) summarize(sink *sink) {
-	steps, saved := sink.counts.Steps(), sink.latest
+	steps, saved := sink.steps, sink.latest
 	if steps == 0 {
 		s.log.Warn().Msgf("there was no traffic, so %s is unchanged", cmp.Or(sink.bucketPath, sink.usagePath))
 		return

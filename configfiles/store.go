@@ -28,12 +28,43 @@ type Store struct {
 	Complete func(bucketing.Set) (bucketing.Set, error)
 
 	lastWanted, lastSafe bucketing.Set
+	table                sortedTable
+}
+
+// sortedTable is the usage table as last read or written. While no other process changes the file,
+// it spares each update the parsing and sorting of the whole table.
+type sortedTable struct {
+	usage  bucketing.Usage
+	shapes []bucketing.Shape // of usage, in order
+	text   []byte            // nil unless it is known to be the file's
+}
+
+func (t *sortedTable) add(usage bucketing.Usage) {
+	var fresh []bucketing.Shape
+	for shape := range usage {
+		if _, known := t.usage[shape]; !known {
+			fresh = append(fresh, shape)
+		}
+	}
+	t.usage.Add(usage)
+	t.text = nil
+
+	// Merge from the end, so that each shape moves once.
+	slices.SortFunc(fresh, bucketing.Shape.Compare)
+	end := len(t.shapes)
+	t.shapes = append(t.shapes, fresh...)
+	for before, shape := range slices.Backward(fresh) {
+		at, _ := slices.BinarySearchFunc(t.shapes[:end], shape, bucketing.Shape.Compare)
+		copy(t.shapes[at+before+1:], t.shapes[at:end])
+		t.shapes[at+before], end = shape, at
+	}
 }
 
 // Saved is what the files hold after an update.
 type Saved struct {
 	// File is zero if the store has no BucketPath.
-	File      File
+	File File
+	// Recording shares its usage with the store, so it holds only until the next update.
 	Recording Recording
 	// Incomplete is the error of [Store.Complete]. The traffic was saved all the same.
 	Incomplete error
@@ -83,8 +114,8 @@ func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketin
 		recording := &saved.Recording
 		recording.Origin = s.Origin.unite(recording.Origin)
 		recording.Runs[s.RunID] += steps
-		recording.Usage.Add(usage)
-		counts, err := recording.outputs(s.usagePath())
+		s.table.add(usage)
+		counts, err := recording.outputs(s.usagePath(), s.table.shapes)
 		if err != nil {
 			return err
 		}
@@ -94,7 +125,11 @@ func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketin
 				return err
 			}
 		}
-		return replace(append(buckets, counts...)...) // the table is last: it is what a retry would add twice
+		// The table is last: it is what a retry would add twice.
+		if err = replace(append(buckets, counts...)...); err == nil {
+			s.table.text = counts[len(counts)-1].data
+		}
+		return err
 	})
 	return saved, err
 }
@@ -155,11 +190,18 @@ func (s *Store) read() (saved Saved, err error) {
 	if err := checkUsagePath(path); err != nil {
 		return Saved{}, err
 	}
-	saved.Recording.Usage = bucketing.Usage{}
-	if !isBlank(path) {
-		if saved.Recording, err = ReadUsage(path); err != nil {
-			return Saved{}, err
-		}
+	switch {
+	case isBlank(path):
+		s.table = sortedTable{usage: bucketing.Usage{}}
+		saved.Recording.Usage = s.table.usage
+	case s.table.text != nil && output{path, s.table.text}.inPlace():
+		saved.Recording, err = withOrigin(path, s.table.usage)
+	default:
+		saved.Recording, err = ReadUsage(path)
+		s.table = sortedTable{usage: saved.Recording.Usage, shapes: saved.Recording.Usage.Shapes()}
+	}
+	if err != nil {
+		return Saved{}, err
 	}
 	if saved.Recording.Runs == nil {
 		saved.Recording.Runs = map[string]int64{}

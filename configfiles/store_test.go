@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -69,6 +71,23 @@ func TestStoreOnlyAdds(t *testing.T) {
 		got, err := first.Update(t.Context(), bucketing.Usage{cover: 1}, bucketing.Set{cover})
 		must(t, err)
 		equal(t, got.File.Buckets.Phase(bucketing.Prefill), bucketing.Set{cover, prefill(1, 1004, 0)})
+	}
+}
+
+func TestStoresThatTakeTurnsWriteTheSortedSum(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "b.yaml")
+	stores, sum, rng := []*Store{newStore(path), newStore(path)}, bucketing.Usage{}, rand.New(rand.NewPCG(1, 1))
+	for range 40 {
+		usage := bucketing.Usage{}
+		for range 1 + rng.IntN(20) {
+			usage[decode(1+rng.IntN(8), rng.IntN(50))]++
+		}
+		_, err := stores[rng.IntN(5)/4].Update(t.Context(), usage, nil)
+		sum.Add(usage)
+		var want strings.Builder
+		got, readErr := os.ReadFile(UsagePath(path))
+		must(t, errors.Join(err, readErr, Recording{Usage: sum}.WriteTable(&want)))
+		equal(t, string(got), want.String())
 	}
 }
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -58,12 +57,17 @@ func ReadUsage(path string) (Recording, error) {
 	if err != nil {
 		return Recording{}, err
 	}
-	var recording Recording
-	recording.Usage, err = readRows(rows)
+	usage, err := readRows(rows)
 	if err := errors.Join(err, rows.Close()); err != nil {
 		return Recording{}, err
 	}
-	// Writers replace the origin first, so in this order it names every run in the table.
+	return withOrigin(path, usage)
+}
+
+// withOrigin reads the origin of a table that has been read. Writers replace the origin first, so
+// in this order it names every run in the table.
+func withOrigin(path string, usage bucketing.Usage) (Recording, error) {
+	recording := Recording{Usage: usage}
 	known := recording.keys()
 	known["runs"] = into(&recording.Runs, node.runs)
 	if err := readOrigin(path, known); err != nil {
@@ -102,19 +106,19 @@ func (n node) runs() (map[string]int64, error) {
 
 // WriteUsage replaces the usage table at path, and its origin.
 func WriteUsage(path string, recording Recording) error {
-	outputs, err := recording.outputs(path)
+	outputs, err := recording.outputs(path, recording.Usage.Shapes())
 	if err != nil {
 		return err
 	}
 	return replace(outputs...)
 }
 
-// outputs encodes r: the origin, then the table. It refuses what [ReadUsage] would.
-func (r Recording) outputs(path string) ([]output, error) {
+// outputs encodes r, whose shapes are given in order: the origin, then the table. It refuses what [ReadUsage] would.
+func (r Recording) outputs(path string, shapes []bucketing.Shape) ([]output, error) {
 	if err := checkUsagePath(path); err != nil {
 		return nil, err
 	}
-	text, err := encodeUsage(r.Usage)
+	text, err := encodeUsage(r.Usage, shapes)
 	if err := errors.Join(err, r.Limits.Validate()); err != nil {
 		return nil, fmt.Errorf("write %s: %w", path, err)
 	}
@@ -137,7 +141,7 @@ func checkUsagePath(path string) error {
 
 // WriteTable writes the usage as sorted CSV, which is also the body of an HTTP response.
 func (r Recording) WriteTable(w io.Writer) error {
-	text, err := encodeUsage(r.Usage)
+	text, err := encodeUsage(r.Usage, r.Usage.Shapes())
 	if err == nil {
 		_, err = w.Write(text)
 	}
@@ -146,14 +150,11 @@ func (r Recording) WriteTable(w io.Writer) error {
 
 // encodeUsage runs every second while recording, under the lock. No cell can need quotes, and gocsv
 // would take as long as all the rest.
-func encodeUsage(usage bucketing.Usage) ([]byte, error) {
-	type row struct {
-		bucketing.Shape
-		count int64
-	}
-	rows := make([]row, 0, len(usage))
+func encodeUsage(usage bucketing.Usage, shapes []bucketing.Shape) ([]byte, error) {
+	text := fmt.Appendln(make([]byte, 0, 24*len(shapes)), usageTable.Headers[0])
 	var steps int64
-	for shape, count := range usage {
+	for _, shape := range shapes {
+		count := usage[shape]
 		switch err := shape.Validate(); {
 		case err != nil:
 			return nil, fmt.Errorf("shape %v: %w", shape, err)
@@ -161,16 +162,12 @@ func encodeUsage(usage bucketing.Usage) ([]byte, error) {
 			return nil, fmt.Errorf("shape %v has a negative count", shape)
 		case count > maxSteps-steps:
 			return nil, errTooManySteps
-		case count > 0:
-			steps += count
-			rows = append(rows, row{shape, count})
+		case count == 0:
+			continue
 		}
-	}
-	slices.SortFunc(rows, func(a, b row) int { return a.Compare(b.Shape) })
-	text := fmt.Appendln(make([]byte, 0, 24*len(rows)), usageTable.Headers[0])
-	for _, row := range rows {
-		text = append(text, row.Phase.String()...)
-		for _, cell := range [...]int64{int64(row.Batch), int64(row.Query), int64(row.Blocks), row.count} {
+		steps += count
+		text = append(text, shape.Phase.String()...)
+		for _, cell := range [...]int64{int64(shape.Batch), int64(shape.Query), int64(shape.Blocks), count} {
 			text = strconv.AppendInt(append(text, ','), cell, 10)
 		}
 		text = append(text, '\n')
