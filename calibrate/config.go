@@ -51,8 +51,8 @@ func NewConfig(env configfiles.Env, limits bucketing.Limits) (Config, error) {
 	return Config{Env: env, Rules: rules, Budget: warmup.Budget{
 		ReservedMem:    &env.GraphReservedMem,
 		PromptRatio:    &env.GraphPromptRatio,
-		PromptStrategy: warmup.Strategy(env.GraphPromptStrategy),
-		DecodeStrategy: warmup.Strategy(env.GraphDecodeStrategy),
+		PromptStrategy: env.GraphPromptStrategy,
+		DecodeStrategy: env.GraphDecodeStrategy,
 	}}, nil
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
 // Env is the configuration that environment variables give. ParseEnv(nil) has the defaults.
@@ -38,20 +39,11 @@ type Env struct {
 	GraphReservedMem float64
 	// GraphPromptRatio is VLLM_GRAPH_PROMPT_RATIO: prefill's share of that, 0.3 by default.
 	GraphPromptRatio float64
-	// The values of VLLM_GRAPH_{PROMPT,DECODE}_STRATEGY, by default MinTokens and MaxBatch.
-	GraphPromptStrategy, GraphDecodeStrategy GraphStrategy
+	// The values of VLLM_GRAPH_{PROMPT,DECODE}_STRATEGY, by default min_tokens and max_bs.
+	GraphPromptStrategy, GraphDecodeStrategy warmup.Strategy
 
 	overrides []override
 }
-
-// GraphStrategy says which graphs to keep first when memory does not hold them all.
-type GraphStrategy string
-
-// The graph strategies.
-const (
-	MinTokens GraphStrategy = "min_tokens" // the fewest tokens first
-	MaxBatch  GraphStrategy = "max_bs"     // the largest batch first
-)
 
 // variables is the environment as text: envconfig's own numbers read 010 as 8.
 type variables struct {
@@ -114,8 +106,8 @@ func (v variables) parse() (Env, error) {
 	env.NoCover = !setting(&faults, "BUCKETWARM_COVER", v.Cover, true, parseBool)
 	env.GraphReservedMem = setting(&faults, "VLLM_GRAPH_RESERVED_MEM", v.ReservedMem, 0.1, parseShare)
 	env.GraphPromptRatio = setting(&faults, "VLLM_GRAPH_PROMPT_RATIO", v.PromptRatio, 0.3, parseShare)
-	env.GraphPromptStrategy = setting(&faults, "VLLM_GRAPH_PROMPT_STRATEGY", v.PromptStrategy, MinTokens, oneOf(MinTokens, MaxBatch))
-	env.GraphDecodeStrategy = setting(&faults, "VLLM_GRAPH_DECODE_STRATEGY", v.DecodeStrategy, MaxBatch, oneOf(MinTokens, MaxBatch))
+	env.GraphPromptStrategy = setting(&faults, "VLLM_GRAPH_PROMPT_STRATEGY", v.PromptStrategy, warmup.MinTokens, oneOf(warmup.MinTokens, warmup.MaxBatch))
+	env.GraphDecodeStrategy = setting(&faults, "VLLM_GRAPH_DECODE_STRATEGY", v.DecodeStrategy, warmup.MaxBatch, oneOf(warmup.MinTokens, warmup.MaxBatch))
 	env.Defaults.Strategy = setting(&faults, "VLLM_BUCKETING_STRATEGY", v.Strategy, "", oneOf(gaudi.Exponential, gaudi.Linear, gaudi.PaddingAware))
 	env.parseOverrides(&faults, v)
 	if env.Calibrate && env.BucketPath == "" {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
 func parsed(t *testing.T, variables string) Env {
@@ -35,7 +36,7 @@ func TestModes(t *testing.T) {
 	if a, b := parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"), parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"); a.BucketPath == b.BucketPath {
 		t.Errorf("two instances without an id both save to %s", a.BucketPath)
 	}
-	equal(t, parsed(t, ""), Env{StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3, GraphPromptStrategy: MinTokens, GraphDecodeStrategy: MaxBatch})
+	equal(t, parsed(t, ""), Env{StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3, GraphPromptStrategy: warmup.MinTokens, GraphDecodeStrategy: warmup.MaxBatch})
 }
 
 func TestProcessAndListAgree(t *testing.T) {
@@ -54,7 +55,7 @@ func TestProcessAndListAgree(t *testing.T) {
 	env.overrides = nil
 	equal(t, env, Env{
 		BucketPath: "b.yaml", RecordPath: "u.csv", StateDir: "/state", PJRTPlugin: "p.so", NoCover: true, SkipWarmup: true,
-		GraphReservedMem: 0.4, GraphPromptStrategy: MaxBatch, GraphDecodeStrategy: MinTokens,
+		GraphReservedMem: 0.4, GraphPromptStrategy: warmup.MaxBatch, GraphDecodeStrategy: warmup.MinTokens,
 		Defaults: gaudi.Defaults{
 			Strategy: gaudi.Linear, PromptBatch: gaudi.Override{Step: new(4)}, PromptQuery: gaudi.Override{Min: new(1), Max: new(3)},
 			PromptContext: gaudi.Override{Min: new(0)}, DecodeBatch: gaudi.Override{Max: new(5)}, DecodeBlocks: gaudi.Override{Step: new(6)},

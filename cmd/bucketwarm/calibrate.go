@@ -10,7 +10,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/dustin/go-humanize"
 	"github.com/rs/zerolog"
@@ -108,7 +107,7 @@ func (o *calibrateOptions) configure(cmd *cobra.Command, command []string) error
 	}
 	o.Environ, o.APIKey, o.Log = os.Environ(), os.Getenv("OPENAI_API_KEY"), newLogger(cmd)
 	o.Path = cmp.Or(o.Path, os.Getenv("VLLM_HPU_BUCKET_CFG"), "buckets.yaml")
-	o.SaveCostPath = cmp.Or(o.SaveCostPath, strings.TrimSuffix(o.Path, filepath.Ext(o.Path))+".cost.yaml")
+	o.SaveCostPath = cmp.Or(o.SaveCostPath, costPath(o.Path))
 	if filepath.Clean(o.SaveCostPath) == filepath.Clean(o.Path) {
 		return fmt.Errorf("%s cannot hold both the buckets and the cost: give --save-cost another file", o.Path)
 	}
@@ -154,7 +153,7 @@ func describeTrial(w io.Writer, r trial.Result) {
 	fmt.Fprintf(w, "Recorded %d requests (%d steps) to %s\n", r.Recording.Requests, r.Recording.Steps, r.UsageFile)
 	fmt.Fprintf(w, "Wrote %s to %s: %d graphs, where the default has %d\n", kind, r.File, r.Calibrated.Graphs, r.DefaultGraphs)
 	if r.CostFile != "" {
-		fmt.Fprintf(w, "Wrote the fitted cost to %s: give it to plan and check as --cost\n", r.CostFile)
+		fmt.Fprintf(w, "Wrote the fitted cost to %s\n", r.CostFile)
 	}
 	if s := r.Skipped; s.Failed+s.TooLong > 0 {
 		fmt.Fprintf(w, "Left out %d requests that are too long, and %d that failed in the trace\n", s.TooLong, s.Failed)

@@ -140,7 +140,7 @@ func (r checkResult) writeText(w io.Writer) {
 		fmt.Fprintln(w, "FAIL:", failure)
 	}
 	if !r.Safe {
-		fmt.Fprintln(w, "The set is unsafe. serve and run fill its holes as they load it; plan makes a safe one from usage.")
+		fmt.Fprintln(w, "The set is unsafe. plan makes a safe one from usage or a trace.")
 	} else if len(r.Failures) == 0 {
 		fmt.Fprintln(w, "The set is safe.")
 	}

@@ -18,7 +18,7 @@ import (
 
 // addCostFlag offers the choice that [loadCost] makes.
 func addCostFlag(cmd *cobra.Command) {
-	cmd.Flags().String("cost", "", "cost `FILE`, as fit writes it (default: the reference cost, an estimate)")
+	cmd.Flags().String("cost", "", "cost `FILE`, as fit writes it (default: NAME.cost.yaml beside a bucket file, else the reference cost, an estimate)")
 }
 
 // loadCost returns the model in --cost, or else the reference cost, for the block size of limits.
@@ -27,6 +27,11 @@ func loadCost(cmd *cobra.Command, limits bucketing.Limits) (*bucketing.CostModel
 		return configfiles.ReadCost(path, limits.BlockSize)
 	}
 	return bucketing.ReferenceCost(limits.BlockSize), nil
+}
+
+// costPath is where calibrate saves the cost that it fits for a bucket file.
+func costPath(bucketPath string) string {
+	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + ".cost.yaml"
 }
 
 // addOriginFlags binds --engine and the LIMITS flags to flags, for [newRules] or [loadInput].
@@ -69,6 +74,7 @@ type input struct {
 }
 
 // loadInput reads a bucket file and the usage at usagePath or, if that is empty, any beside the file.
+// A cost file beside it becomes the default of --cost, since its plan is safe by that cost.
 func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePath string) (in input, err error) {
 	if in.file, err = configfiles.ReadFile(bucketPath); err != nil {
 		return input{}, err
@@ -80,6 +86,11 @@ func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePa
 	if err := in.file.Agree(bucketPath, in.recording.Origin, path); err != nil {
 		log := newLogger(cmd)
 		log.Warn().Msg(err.Error())
+	}
+	if _, err := os.Stat(costPath(bucketPath)); err == nil && cmd.Flag("cost") != nil && !cmd.Flag("cost").Changed {
+		if err := cmd.Flags().Set("cost", costPath(bucketPath)); err != nil {
+			return input{}, err
+		}
 	}
 	in.origin = flags.Or(fillOrigin(in.file.Origin, in.recording.Origin)).Or(impliedBy(bucketPath))
 	if in.rules, err = newRules(cmd, in.origin); err != nil {
