@@ -111,6 +111,17 @@ func TestFiguresOtherLimitsAndLoads(t *testing.T) {
 	}
 }
 
+// A row is safe there only with its whole ladder, so the search must be able to add one at once.
+func TestContiguousAttentionNeedsFewGraphsToo(t *testing.T) {
+	slow(t)
+	for _, tr := range trials {
+		rules := newRules(t, gaudi.Name, bucketing.Limits{ContiguousPA: true, MaxPrefillBatch: 8}.Or(tr.limits))
+		if set := mustPlan(t, rules, tr.usage(t, rules, "first"), plan.Options{}).Buckets; 5*len(set) > len(rules.Default()) {
+			t.Errorf("%s: %d graphs against %d", tr.workload, len(set), len(rules.Default()))
+		}
+	}
+}
+
 func BenchmarkPlanPublicTraces(b *testing.B) {
 	for _, tr := range trials {
 		rules := newRules(b, gaudi.Name, tr.limits)

@@ -32,6 +32,7 @@ type dummyWarmup interface {
 const (
 	repairSteps = 5_000
 	growTries   = 300
+	branchTries = 6
 	roughSteps  = 3_000
 	roughHeat   = 0.1
 	fineRounds  = 4
@@ -260,10 +261,19 @@ func (g *grid) ascend(l layout) frontier {
 			last = min(last, l.graphs()+l.graphs()/4)
 		}
 		before := l.graphs()
+		worthOf := func(next layout) float64 {
+			return (value - g.slowness(new(next.total()))) / float64(max(1, next.graphs()-before))
+		}
+		start := l
 		for grown := true; grown && l.graphs() < min(last, before+1+before/64); {
 			l, grown = g.grow(l, g.slowness, growTries)
 		}
-		worth := (value - g.slowness(new(l.total()))) / float64(max(1, l.graphs()-before))
+		for range branchTries {
+			if next, ok := g.branch(start, g.slowness); ok && next.graphs() <= last && worthOf(next) > worthOf(l) {
+				l = next
+			}
+		}
+		worth := worthOf(l)
 		if worth < negligible {
 			return found
 		}

@@ -1,65 +1,10 @@
 package plan
 
 import (
-	"maps"
 	"math"
 	"math/rand/v2"
 	"slices"
-
-	"github.com/bucketwarm/bucketwarm/bucketing"
 )
-
-// A layer is the buckets of one plane, in the engine's order of preference, and their score.
-type layer struct {
-	*plane
-	points []point
-	result score
-}
-
-// A layout is a set of buckets, a layer for each plane.
-type layout []layer
-
-func (l layout) clone() layout {
-	clone := slices.Clone(l)
-	for i := range clone {
-		clone[i].points = slices.Clone(clone[i].points)
-	}
-	return clone
-}
-
-func (l layout) graphs() (n int) {
-	for i := range l {
-		n += len(l[i].points)
-	}
-	return n
-}
-
-func (l layout) total() (sum score) {
-	for i := range l {
-		result := &l[i].result
-		for s := range sum.millis {
-			sum.millis[s] += result.millis[s]
-		}
-		sum.footprint.add(result.footprint)
-		sum.faults += result.faults
-	}
-	return sum
-}
-
-func (l layout) set() bucketing.Set {
-	var buckets []bucketing.Shape
-	for _, layer := range l {
-		for _, b := range layer.points {
-			buckets = append(buckets, layer.bucket(b.x, b.y))
-		}
-	}
-	return bucketing.NewSet(buckets...)
-}
-
-func (l *layer) rescore(tolerated float64) {
-	l.sort(l.points)
-	l.score(l.points, tolerated, &l.result)
-}
 
 // An objective rates a layout by its total score. Lower is better, and infinity is never chosen.
 type objective func(*score) float64
@@ -107,108 +52,6 @@ func (s *search) revert(l layout) {
 	s.keep()
 }
 
-// pick chooses a bucket evenly from all layers.
-func (s *search) pick(l layout) (layerIndex, pointIndex int) {
-	pointIndex = s.rng.IntN(l.graphs())
-	for pointIndex >= len(l[layerIndex].points) {
-		pointIndex -= len(l[layerIndex].points)
-		layerIndex++
-	}
-	return layerIndex, pointIndex
-}
-
-// stride is a distance along an axis of n cells: mostly short, now and then long.
-func (s *search) stride(n int32) int32 {
-	u := s.rng.Float64()
-	return 1 + int32(float64(n)*u*u*u*u/3)
-}
-
-func (s *search) near(v, last int32) int32 {
-	if s.rng.IntN(2) == 0 {
-		return max(1, v-s.stride(last))
-	}
-	return min(last, v+s.stride(last))
-}
-
-// insert adds a bucket a little below an existing one, so that it splits that one's traffic.
-func (s *search) insert(l layout) bool {
-	i, j := s.pick(l)
-	layer := s.edit(l, i)
-	b := point{x: layer.points[j].x, y: layer.points[j].y}
-	lower := func(v, last int32) int32 { return max(1, v-s.stride(last)-s.stride(last)) }
-	switch s.rng.IntN(4) {
-	case 0:
-		b.x = lower(b.x, layer.lastX())
-	case 1:
-		b.x, b.y = lower(b.x, layer.lastX()), lower(b.y, layer.lastY())
-	case 2:
-		b.y = lower(b.y, layer.lastY())
-	default:
-		b.y = 1 + s.rng.Int32N(b.y)
-	}
-	layer.points = append(layer.points, b)
-	return layer.at(b.x, b.y).legal
-}
-
-// change makes one random change that keeps the number of buckets, and reports whether it is legal.
-func (s *search) change(l layout) bool {
-	i, j := s.pick(l)
-	if l[i].points[j].pinned {
-		return false
-	}
-	layer := s.edit(l, i)
-	b := &layer.points[j]
-	switch move := s.rng.IntN(10); {
-	case move < 2: // anywhere else, in any phase
-		if !s.insert(l) {
-			return false
-		}
-		layer.points = slices.Delete(layer.points, j, j+1)
-		return true
-	case move < 5: // its whole row
-		from, to := b.x, s.near(b.x, layer.lastX())
-		for k := range layer.points {
-			if b := &layer.points[k]; b.x == from && !b.pinned {
-				if b.x = to; !layer.at(b.x, b.y).legal {
-					return false
-				}
-			}
-		}
-		return from != to
-	case move < 6: // into the row of another
-		b.x, b.y = layer.points[s.rng.IntN(len(layer.points))].x, s.near(b.y, layer.lastY())
-	case move < 7:
-		b.x, b.y = s.near(b.x, layer.lastX()), b.y+int32(s.rng.IntN(2))*(s.near(b.y, layer.lastY())-b.y)
-	default:
-		b.y = s.near(b.y, layer.lastY())
-	}
-	return layer.at(b.x, b.y).legal
-}
-
-// resize adds or removes a bucket or a whole row, and reports whether that is legal.
-func (s *search) resize(l layout) bool {
-	move := s.rng.IntN(8)
-	if move < 3 {
-		return s.insert(l)
-	}
-	i, j := s.pick(l)
-	layer := s.edit(l, i)
-	b := layer.points[j]
-	if move < 7 {
-		layer.points = slices.DeleteFunc(layer.points, func(o point) bool { return !o.pinned && o.x == b.x && (o.y == b.y || move == 6) })
-		return len(layer.points) > 0
-	}
-	x := s.near(b.x, layer.lastX())
-	for _, o := range layer.points {
-		if o.x == b.x && (o.y == 1 || o.y == b.y) {
-			if layer.points = append(layer.points, point{x: x, y: o.y}); !layer.at(x, o.y).legal {
-				return false
-			}
-		}
-	}
-	return true
-}
-
 // A schedule steers one run of annealing.
 type schedule struct {
 	steps int
@@ -253,31 +96,6 @@ func (s *search) polish(start layout, goal objective, heat float64, steps int) l
 	return found[start.graphs()].layout
 }
 
-// A frontier holds the best layout found for each number of graphs.
-type frontier map[int]rated
-
-type rated struct {
-	layout
-	value float64
-}
-
-func (f frontier) offer(l layout, value float64) {
-	if best, ok := f[l.graphs()]; !ok || value < best.value {
-		f[l.graphs()] = rated{l.clone(), value}
-	}
-}
-
-// curve lists the layouts that beat all smaller ones, from the smallest.
-func (f frontier) curve() []rated {
-	var curve []rated
-	for _, graphs := range slices.Sorted(maps.Keys(f)) {
-		if len(curve) == 0 || f[graphs].value < curve[len(curve)-1].value {
-			curve = append(curve, f[graphs])
-		}
-	}
-	return curve
-}
-
 // repair changes l until it has no faults, and reports whether it got there within steps.
 func (s *search) repair(l layout, steps int) bool {
 	const heat = 0.02
@@ -309,6 +127,37 @@ func (s *search) grow(start layout, goal objective, tries int) (layout, bool) {
 		s.revert(l)
 	}
 	return best, best.graphs() > start.graphs()
+}
+
+// branch grows a layout through a new row, for an engine on which a row is safe only
+// with its whole ladder. It copies a row to a lower x, and then drops the buckets that are missed least.
+func (s *search) branch(start layout, goal objective) (layout, bool) {
+	l := start.clone()
+	i := slices.IndexFunc(l, func(each layer) bool { return each.fullY > 0 })
+	if i < 0 {
+		return start, false
+	}
+	from := l[i].points[s.rng.IntN(len(l[i].points))].x
+	x := 1 + s.rng.Int32N(from)
+	for _, b := range start[i].points {
+		if b.x == from && l[i].at(x, b.y).legal {
+			l[i].points = append(l[i].points, point{x: x, y: b.y})
+		}
+	}
+	l[i].rescore(0)
+	safe := func(total *score) float64 {
+		if total.faults > 0 {
+			return math.Inf(1)
+		}
+		return goal(total)
+	}
+	if l[i].result.faults > 0 {
+		return start, false
+	}
+	for fewer := true; fewer && l.graphs() > start.graphs()+1; {
+		l, fewer = s.shrink(l, safe)
+	}
+	return l, true
 }
 
 // shrink removes the unpinned bucket that goal misses least.

@@ -75,7 +75,7 @@ func Run(ctx context.Context, options Options) (Result, error) {
 		return Result{}, err
 	}
 	result.Recording = recording.summary(t.cost)
-	result.Recording.Graphs = recording.Status().Graphs
+	result.Recording.Graphs = recording.atReady.Graphs + recording.Status().Misses
 
 	t.Log.Info().Msgf("restarting on %s", t.Path)
 	calibrated, err := t.measure(ctx, "VLLM_HPU_BUCKET_CFG="+t.Path)
