@@ -70,13 +70,12 @@ func (t traffic) at(rate float64) (scale, prefillShare, gain float64) {
 	return scale, t.prefillShare * busy / load, min(1+rate*growing/(1-busy), 3)
 }
 
-// forecast calls add with the weight that each scenario but anywhere gives to each shape, and
+// forecast calls add with the weight that each scenario of latency gives to each shape, and
 // returns each scenario's gain.
 //
 // The latency of all requests together is the time of each step times the requests that wait on
 // it. At another rate the same prompts and the same output tokens run, in other decode batches.
-func forecast(job *job, add func(shape bucketing.Shape, s scenario, weight float64)) (gain demand) {
-	shapes := job.usage.Shapes()
+func forecast(job *job, shapes []bucketing.Shape, add func(shape bucketing.Shape, s scenario, weight float64)) (gain demand) {
 	t := measure(job, shapes)
 	rng := rand.New(rand.NewPCG(3, 4))
 	// Each shape is drawn several times if there are few, so that the spread shows.
@@ -104,9 +103,6 @@ func forecast(job *job, add func(shape bucketing.Shape, s scenario, weight float
 				add(rebatch(shape, scale, job.rules.Limits(), rng), s, count*float64(shape.Batch)/float64(draws))
 			}
 		}
-	}
-	for _, shape := range shapes {
-		add(shape, recorded, float64(job.usage[shape]))
 	}
 	return gain
 }

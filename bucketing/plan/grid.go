@@ -45,6 +45,7 @@ type grid struct {
 	*job
 	*search
 	planes []*plane
+	shapes []bucketing.Shape // of the usage, in order
 	// baseline is the time of each scenario on the default set, and unpadded that of the usage.
 	baseline demand
 	unpadded float64
@@ -55,27 +56,37 @@ type grid struct {
 }
 
 func newGrid(job *job) *grid {
-	g := &grid{job: job, search: newSearch()}
+	g := &grid{job: job, search: newSearch(), shapes: job.usage.Shapes()}
 	for _, kind := range projections {
 		if p := newPlane(kind, job); p != nil {
 			g.planes = append(g.planes, p)
 		}
 	}
-	g.gain = forecast(job, func(shape bucketing.Shape, s scenario, weight float64) {
-		if p := g.planeOf(shape); p != nil {
-			if i := p.index(p.locate(shape)); p.admissible[i] > 0 {
-				p.below[i][s] += weight
-				if s == recorded {
-					g.unpadded += weight * job.Cost.StepMillis(shape)
-				}
+	return g
+}
+
+// add gives a shape weight in a scenario, if it is admissible.
+func (g *grid) add(shape bucketing.Shape, s scenario, weight float64) {
+	if p := g.planeOf(shape); p != nil {
+		if i := p.index(p.locate(shape)); p.admissible[i] > 0 {
+			p.below[i][s] += weight
+			if s == recorded {
+				g.unpadded += weight * g.Cost.StepMillis(shape)
 			}
 		}
-	})
+	}
+}
+
+// weigh adds the scenarios that need no forecast, and readies the planes for scoring.
+func (g *grid) weigh() {
+	for _, shape := range g.shapes {
+		g.add(shape, recorded, float64(g.usage[shape]))
+	}
 	for _, p := range g.planes {
 		for x := int32(1); x <= p.lastX(); x++ {
 			for y := int32(1); y <= p.lastY(); y++ {
 				if i := p.index(x, y); p.admissible[i] > 0 {
-					millis, _ := job.defaultMillis(p.bucket(x, y))
+					millis, _ := g.defaultMillis(p.bucket(x, y))
 					p.below[i][anywhere] = logWidth(p.xs, x) * logWidth(p.ys, y) / millis
 					g.finest += p.below[i][recorded] * p.cells[i].millis
 					for s, weight := range p.below[i] {
@@ -86,7 +97,6 @@ func newGrid(job *job) *grid {
 		}
 		p.accumulate()
 	}
-	return g
 }
 
 func logWidth(axis []int, i int32) float64 {
@@ -184,6 +194,7 @@ func (g *grid) slowness(total *score) float64 {
 }
 
 func (g *grid) complete() (bucketing.Set, error) {
+	g.weigh()
 	l, err := g.smallest()
 	if err != nil {
 		return nil, err
@@ -195,6 +206,8 @@ func (g *grid) complete() (bucketing.Set, error) {
 // plan starts from the smallest safe layout and adds the best bucket again and again, which gives
 // the whole curve. It then works harder at the size that matters.
 func (g *grid) plan() (bucketing.Set, []Point, error) {
+	g.gain = forecast(g.job, g.shapes, g.add)
+	g.weigh()
 	if least := 100 * (g.finest/g.unpadded - 1); g.MaxPaddingPct > 0 && least > g.MaxPaddingPct {
 		return nil, nil, fmt.Errorf("%w pads as little as %g%%: with query lengths on multiples of %d, any number of graphs pads %.1f%% or more",
 			ErrNoSafeSet, g.MaxPaddingPct, g.Align, math.Floor(10*least)/10)
