@@ -7,6 +7,7 @@ import (
 	"iter"
 	"math/rand/v2"
 	"os"
+	"runtime/debug"
 	"slices"
 	"time"
 
@@ -21,6 +22,9 @@ import (
 
 // progressInterval is how often progress is logged where no bar can be drawn.
 const progressInterval = 10 * time.Second
+
+// benchGCPercent trades memory for punctual sends: a collection scans the stacks of every open stream.
+const benchGCPercent = 800
 
 type benchOptions struct {
 	resultOptions
@@ -99,6 +103,7 @@ func (o *benchOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 
+	defer debug.SetGCPercent(debug.SetGCPercent(benchGCPercent))
 	watch.start = time.Now()
 	records, interrupted := client.Run(ctx, requests)
 	watch.bar.Clear()

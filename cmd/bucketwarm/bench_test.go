@@ -9,13 +9,16 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
@@ -134,5 +137,39 @@ func TestBenchKeepsItsResultsAndNotItsKeyWhenInterrupted(t *testing.T) {
 	}
 	if all := bench.file("run.json") + bench.file("stdout") + bench.file("stderr"); strings.Contains(all, "sesame") {
 		t.Errorf("the key is in %s", all)
+	}
+}
+
+// BenchmarkOpenStreams has bench, as a process of its own, open streams over two seconds and hold
+// them all, at five tokens a second each.
+func BenchmarkOpenStreams(b *testing.B) {
+	const tokens = 15
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodGet {
+			fmt.Fprint(w, `{"data":[{"id":"m"}]}`)
+			return
+		}
+		for range tokens {
+			fmt.Fprint(w, `data: {"choices":[{"text":"a"}]}`+"\n\n")
+			w.(http.Flusher).Flush()
+			time.Sleep(200 * time.Millisecond)
+		}
+		fmt.Fprint(w, `data: {"choices":[{"text":"","finish_reason":"length"}]}`+"\n\ndata: [DONE]\n\n")
+	}))
+	defer server.Close()
+	defer debug.SetGCPercent(debug.SetGCPercent(benchGCPercent)) // the server shares the cores
+	for _, streams := range []int{200, 2000} {
+		b.Run(fmt.Sprint(streams), func(b *testing.B) {
+			line := fmt.Sprintf("bench --json --url %s --requests %d --request-rate %d --random-input-len 1000 --random-output-len %d", server.URL, streams, streams/2, tokens)
+			for b.Loop() {
+				var run results.Run
+				output, err := exec.Command("bucketwarm", strings.Fields(line)...).Output()
+				if err := errors.Join(err, json.Unmarshal(output, &run)); err != nil {
+					b.Fatal(err)
+				}
+				b.ReportMetric(run.Client.P99LateMillis, "p99-late-ms")
+				b.ReportMetric(float64(run.Client.PeakInFlight), "open-streams")
+			}
+		})
 	}
 }

@@ -19,7 +19,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/bucketwarm/bucketwarm/internal/results"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -285,32 +284,4 @@ func FuzzReply(f *testing.F) {
 			t.Errorf("a short reply passed: %+v", r.Record)
 		}
 	})
-}
-
-// BenchmarkOpenStreams opens streams over two seconds and holds them all, at five tokens a second
-// each. The server shares the process, and so competes for its CPU.
-func BenchmarkOpenStreams(b *testing.B) {
-	for _, streams := range []int{200, 2000} {
-		b.Run(fmt.Sprint(streams), func(b *testing.B) {
-			const tokens = 15
-			url := fake(b, func(w http.ResponseWriter, _ *http.Request) {
-				for range tokens {
-					fmt.Fprint(w, token)
-					w.(http.Flusher).Flush()
-					time.Sleep(200 * ms)
-				}
-				fmt.Fprint(w, ending+counted(1000, tokens)+done)
-			})
-			requests := must(workload.New(workload.Spec{Requests: streams, Rate: float64(streams) / 2, Input: 1000, Output: tokens}).Load())
-			for b.Loop() {
-				records := must(Run(b.Context(), slices.Values(requests), Config{URL: url, Timeout: time.Minute}))
-				if failures := results.Summarize(records).Failures; failures != nil {
-					b.Fatal(failures)
-				}
-				load := results.ClientOf(records)
-				b.ReportMetric(load.P99LateMillis, "p99-late-ms")
-				b.ReportMetric(float64(load.PeakInFlight), "open-streams")
-			}
-		})
-	}
 }

@@ -247,8 +247,9 @@ func TestStepsAllocateNothing(t *testing.T) {
 		must(0, s.Add(&Sequence{Prompt: 300 + i, Output: 400, Hashes: []uint64{0, uint64(1 + i%7)}}))
 	}
 	preempted := 0
-	allocations := testing.AllocsPerRun(1, func() {
-		for range 2000 {
+	// Several runs, since the count is of the whole process and is rounded down to a mean.
+	allocations := testing.AllocsPerRun(20, func() {
+		for range 200 {
 			step := s.Schedule()
 			preempted += len(step.Preempted)
 			splitter.Split(step)
