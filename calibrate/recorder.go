@@ -69,29 +69,29 @@ func (t *counts) add(key uint64, steps int64) bool {
 
 // Usage returns a copy of everything recorded so far.
 func (r *Recorder) Usage() bucketing.Usage {
-	usage, _ := r.since(nil)
+	usage := bucketing.Usage{}
+	r.advance(mark{}, usage)
 	return usage
 }
 
 // A mark is the count of every cell at some moment.
 type mark map[*counts][]int64
 
-// since returns what was recorded after a mark, and a mark for now.
-func (r *Recorder) since(then mark) (fresh bucketing.Usage, now mark) {
-	fresh, now = bucketing.Usage{}, mark{}
+// advance moves a mark to now, and adds what was recorded meanwhile to usage.
+func (r *Recorder) advance(m mark, usage bucketing.Usage) {
 	for table := r.newest.Load(); table != nil; table = table.older {
-		seen := make([]int64, len(table.cells))
-		copy(seen, then[table])
+		if m[table] == nil {
+			m[table] = make([]int64, len(table.cells))
+		}
+		seen := m[table]
 		for i := range table.cells {
 			c := &table.cells[i]
 			if count := c.count.Load(); count > seen[i] {
-				fresh[unpack(c.key.Load())] += count - seen[i]
+				usage[unpack(c.key.Load())] += count - seen[i]
 				seen[i] = count
 			}
 		}
-		now[table] = seen
 	}
-	return fresh, now
 }
 
 // The positions of a shape's fields in a key. A valid shape has a batch, so its key is not 0.

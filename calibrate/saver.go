@@ -53,12 +53,13 @@ type engine struct {
 type sink struct {
 	bucketPath, usagePath string
 
-	engine *engine // that store was made for
-	store  *configfiles.Store
-	mark   mark          // of the steps that this run has saved
-	steps  int64         // their number
-	used   bucketing.Set // the buckets that they ran in
-	latest configfiles.Saved
+	engine  *engine // that store was made for
+	store   *configfiles.Store
+	mark    mark            // of the steps that have been taken from the recorder
+	unsaved bucketing.Usage // those of them that are still to be saved
+	steps   int64           // saved by this run
+	used    bucketing.Set   // the buckets that they ran in
+	latest  configfiles.Saved
 }
 
 // NewSaver starts saving, or says now why it could not: a path is not writable, or holds the traffic
@@ -81,6 +82,7 @@ func NewSaver(env configfiles.Env, origin configfiles.Origin, log zerolog.Logger
 		return nil, err
 	}
 	for _, sink := range s.sinks {
+		sink.mark, sink.unsaved = mark{}, bucketing.Usage{}
 		log.Info().Str("file", cmp.Or(sink.bucketPath, sink.usagePath)).Msg("recording the traffic")
 	}
 	if len(s.sinks) > 0 {
@@ -161,20 +163,20 @@ func (s *Saver) save() error {
 }
 
 func (s *Saver) saveTo(ctx context.Context, sink *sink) error {
-	fresh, now := s.since(sink.mark)
-	if len(fresh) == 0 {
+	if s.advance(sink.mark, sink.unsaved); len(sink.unsaved) == 0 {
 		return nil
 	}
 	if engine := s.current(); sink.engine != engine {
 		sink.engine, sink.store, sink.used = engine, s.newStore(sink, engine), nil
 		sink.note(s.Usage())
 	}
-	sink.note(fresh)
-	saved, err := sink.store.Update(ctx, fresh, sink.used)
+	sink.note(sink.unsaved)
+	saved, err := sink.store.Update(ctx, sink.unsaved, sink.used)
 	if err != nil {
 		return err
 	}
-	sink.mark, sink.steps, sink.latest = now, sink.steps+fresh.Steps(), saved
+	sink.steps, sink.latest = sink.steps+sink.unsaved.Steps(), saved
+	clear(sink.unsaved)
 	return nil
 }
 

@@ -34,29 +34,29 @@ type Store struct {
 // sortedTable is the usage table as last read or written. While no other process changes the file,
 // it spares each update the parsing and sorting of the whole table.
 type sortedTable struct {
-	usage  bucketing.Usage
-	shapes []bucketing.Shape // of usage, in order
-	text   []byte            // nil unless it is known to be the file's
+	usage bucketing.Usage
+	rows  []row  // of usage
+	text  []byte // nil unless it is known to be the file's
 }
 
 func (t *sortedTable) add(usage bucketing.Usage) {
-	var fresh []bucketing.Shape
-	for shape := range usage {
-		if _, known := t.usage[shape]; !known {
-			fresh = append(fresh, shape)
-		}
-	}
 	t.usage.Add(usage)
 	t.text = nil
-
-	// Merge from the end, so that each shape moves once.
-	slices.SortFunc(fresh, bucketing.Shape.Compare)
-	end := len(t.shapes)
-	t.shapes = append(t.shapes, fresh...)
-	for before, shape := range slices.Backward(fresh) {
-		at, _ := slices.BinarySearchFunc(t.shapes[:end], shape, bucketing.Shape.Compare)
-		copy(t.shapes[at+before+1:], t.shapes[at:end])
-		t.shapes[at+before], end = shape, at
+	var fresh []row
+	for _, r := range rowsOf(usage) {
+		if at, known := slices.BinarySearchFunc(t.rows, r, row.compare); known {
+			t.rows[at].count += r.count
+		} else {
+			fresh = append(fresh, r)
+		}
+	}
+	// Merge from the end, so that each row moves once.
+	end := len(t.rows)
+	t.rows = append(t.rows, fresh...)
+	for before, r := range slices.Backward(fresh) {
+		at, _ := slices.BinarySearchFunc(t.rows[:end], r, row.compare)
+		copy(t.rows[at+before+1:], t.rows[at:end])
+		t.rows[at+before], end = r, at
 	}
 }
 
@@ -115,7 +115,7 @@ func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketin
 		recording.Origin = s.Origin.unite(recording.Origin)
 		recording.Runs[s.RunID] += steps
 		s.table.add(usage)
-		counts, err := recording.outputs(s.usagePath(), s.table.shapes)
+		counts, err := recording.outputs(s.usagePath(), s.table.rows)
 		if err != nil {
 			return err
 		}
@@ -198,7 +198,7 @@ func (s *Store) read() (saved Saved, err error) {
 		saved.Recording, err = withOrigin(path, s.table.usage)
 	default:
 		saved.Recording, err = ReadUsage(path)
-		s.table = sortedTable{usage: saved.Recording.Usage, shapes: saved.Recording.Usage.Shapes()}
+		s.table = sortedTable{usage: saved.Recording.Usage, rows: rowsOf(saved.Recording.Usage)}
 	}
 	if err != nil {
 		return Saved{}, err

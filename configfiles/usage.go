@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -106,19 +107,19 @@ func (n node) runs() (map[string]int64, error) {
 
 // WriteUsage replaces the usage table at path, and its origin.
 func WriteUsage(path string, recording Recording) error {
-	outputs, err := recording.outputs(path, recording.Usage.Shapes())
+	outputs, err := recording.outputs(path, rowsOf(recording.Usage))
 	if err != nil {
 		return err
 	}
 	return replace(outputs...)
 }
 
-// outputs encodes r, whose shapes are given in order: the origin, then the table. It refuses what [ReadUsage] would.
-func (r Recording) outputs(path string, shapes []bucketing.Shape) ([]output, error) {
+// outputs encodes r, whose rows are given: the origin, then the table. It refuses what [ReadUsage] would.
+func (r Recording) outputs(path string, rows []row) ([]output, error) {
 	if err := checkUsagePath(path); err != nil {
 		return nil, err
 	}
-	text, err := encodeUsage(r.Usage, shapes)
+	text, err := encodeUsage(rows)
 	if err := errors.Join(err, r.Limits.Validate()); err != nil {
 		return nil, fmt.Errorf("write %s: %w", path, err)
 	}
@@ -141,20 +142,37 @@ func checkUsagePath(path string) error {
 
 // WriteTable writes the usage as sorted CSV, which is also the body of an HTTP response.
 func (r Recording) WriteTable(w io.Writer) error {
-	text, err := encodeUsage(r.Usage, r.Usage.Shapes())
+	text, err := encodeUsage(rowsOf(r.Usage))
 	if err == nil {
 		_, err = w.Write(text)
 	}
 	return err
 }
 
+type row struct {
+	bucketing.Shape
+	count int64
+}
+
+func (r row) compare(other row) int { return r.Compare(other.Shape) }
+
+// rowsOf lists usage in order.
+func rowsOf(usage bucketing.Usage) []row {
+	rows := make([]row, 0, len(usage))
+	for shape, count := range usage {
+		rows = append(rows, row{shape, count})
+	}
+	slices.SortFunc(rows, row.compare)
+	return rows
+}
+
 // encodeUsage runs every second while recording, under the lock. No cell can need quotes, and gocsv
 // would take as long as all the rest.
-func encodeUsage(usage bucketing.Usage, shapes []bucketing.Shape) ([]byte, error) {
-	text := fmt.Appendln(make([]byte, 0, 24*len(shapes)), usageTable.Headers[0])
+func encodeUsage(rows []row) ([]byte, error) {
+	text := fmt.Appendln(make([]byte, 0, 24*len(rows)), usageTable.Headers[0])
 	var steps int64
-	for _, shape := range shapes {
-		count := usage[shape]
+	for _, row := range rows {
+		shape, count := row.Shape, row.count
 		switch err := shape.Validate(); {
 		case err != nil:
 			return nil, fmt.Errorf("shape %v: %w", shape, err)
