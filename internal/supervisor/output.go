@@ -24,7 +24,7 @@ const (
 	// Up to trickleBytes of lines gather in the pipe for gatherTime. To wake for each line would cost
 	// far more than to parse it.
 	trickleBytes = 64 << 10
-	gatherTime   = 50 * time.Millisecond
+	gatherTime   = 100 * time.Millisecond
 	// holdTime is how long an unfinished line is kept back, in case it is one to hide.
 	holdTime = 100 * time.Millisecond
 	// idleTime is how often a silent stream is checked for that, and for the engine's end.
