@@ -36,10 +36,10 @@ type planResult struct {
 	Replay *planReplay `json:"replay,omitzero"`
 }
 
-// planReplay is the simulated latency of the trace on each set.
+// planReplay is the trace on each set, as simulate prints it.
 type planReplay struct {
-	Plan    results.Summary `json:"plan"`
-	Default results.Summary `json:"default"`
+	Plan    results.Run `json:"plan"`
+	Default results.Run `json:"default"`
 }
 
 func newPlanCommand() *cobra.Command {
@@ -104,7 +104,7 @@ func (o *planOptions) load(cmd *cobra.Command, path string) (in input, err error
 }
 
 // replay simulates the trace on buckets, or on the default set if they are nil.
-func (o *planOptions) replay(cmd *cobra.Command, rules bucketing.Rules, buckets bucketing.Set) (simulate.Result, error) {
+func (o *planOptions) replay(cmd *cobra.Command, rules bucketing.Rules, buckets bucketing.Set) (results.Run, bucketing.Usage, error) {
 	limits := simulate.WithCache(rules.Limits())
 	o.spec.MaxModelLen = simulate.Longest(limits)
 	requests := workload.New(o.spec)
@@ -112,7 +112,9 @@ func (o *planOptions) replay(cmd *cobra.Command, rules bucketing.Rules, buckets 
 	if buckets == nil {
 		logSkipped(newLogger(cmd), requests)
 	}
-	return result, errors.Join(err, requests.Err())
+	run := results.NewRun(results.Simulated, o.spec, requests.Skipped, result.Summary)
+	run.Engine = &result.Engine
+	return run, result.Usage, errors.Join(err, requests.Err())
 }
 
 func (o *planOptions) run(cmd *cobra.Command, path string) error {
@@ -145,22 +147,19 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 
 	result, usage := planResult{File: o.output}, in.recording.Usage
 	if o.spec.Trace != "" {
-		onDefault, err := o.replay(cmd, in.rules, nil)
-		if err != nil {
+		result.Replay = &planReplay{}
+		if result.Replay.Default, usage, err = o.replay(cmd, in.rules, nil); err != nil {
 			return err
 		}
-		usage, result.Replay = onDefault.Usage, &planReplay{Default: onDefault.Summary}
 	}
 	planned, err := plan.Plan(in.rules, usage, o.Options)
 	if err != nil {
 		return err
 	}
 	if result.Replay != nil {
-		onPlan, err := o.replay(cmd, in.rules, planned.Buckets)
-		if err != nil {
+		if result.Replay.Plan, _, err = o.replay(cmd, in.rules, planned.Buckets); err != nil {
 			return err
 		}
-		result.Replay.Plan = onPlan.Summary
 	}
 	if o.output != "" {
 		origin := configfiles.Origin{Engine: in.rules.Engine(), Model: in.origin.Model, Limits: in.rules.Limits()}
