@@ -37,7 +37,7 @@ bucket file that has one.`,
   bucketwarm report default.json planned.json`,
 		Args: cobra.RangeArgs(1, 4),
 		RunE: func(cmd *cobra.Command, paths []string) error {
-			if slices.Contains(append(paths, usagePath), output) {
+			if slices.ContainsFunc(reportSources(cmd, paths, usagePath), func(path string) bool { return sameFile(path, output) }) {
 				return fmt.Errorf("the report would replace its input %s: give -o another name", output)
 			}
 			var bucketPaths []string
@@ -72,6 +72,15 @@ bucket file that has one.`,
 	addOriginFlags(cmd, &flags)
 	addJSONFlag(cmd)
 	return cmd
+}
+
+// reportSources lists every file that a report may read.
+func reportSources(cmd *cobra.Command, paths []string, usagePath string) []string {
+	sources := []string{usagePath, cmd.Flag("cost").Value.String()}
+	for _, path := range paths {
+		sources = append(sources, path, configfiles.UsagePath(path), costPath(path))
+	}
+	return sources
 }
 
 func reportSets(cmd *cobra.Command, flags configfiles.Origin, paths []string, usagePath string) ([]report.Set, error) {
