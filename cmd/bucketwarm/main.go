@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -77,10 +78,24 @@ func newRootCommand() *cobra.Command {
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})
 		for _, cmd := range group.commands {
-			cmd.GroupID = group.title
+			cmd.GroupID, cmd.Args = group.title, withSynopsis(cmd.Args)
 			root.AddCommand(cmd)
 		}
 	}
 	root.AddCommand(newVersionCommand())
 	return root
+}
+
+// withSynopsis shows how a command is called when its arguments or required flags are wrong.
+func withSynopsis(check cobra.PositionalArgs) cobra.PositionalArgs {
+	if check == nil {
+		check = cobra.ArbitraryArgs
+	}
+	return func(cmd *cobra.Command, args []string) error {
+		err := cmp.Or(check(cmd, args), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+		if err == nil {
+			return nil
+		}
+		return fmt.Errorf("%w\nUsage: %s\nSee '%s --help' for examples", err, cmd.UseLine(), cmd.CommandPath())
+	}
 }
