@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/fit"
 )
 
 // addCostFlag offers the choice that [loadCost] makes.
@@ -23,10 +25,15 @@ func addCostFlag(cmd *cobra.Command) {
 
 // loadCost returns the model in --cost, or else the reference cost, for the block size of limits.
 func loadCost(cmd *cobra.Command, limits bucketing.Limits) (*bucketing.CostModel, error) {
-	if path, _ := cmd.Flags().GetString("cost"); path != "" {
-		return configfiles.ReadCost(path, limits.BlockSize)
+	path, _ := cmd.Flags().GetString("cost")
+	if path == "" {
+		return bucketing.ReferenceCost(limits.BlockSize), nil
 	}
-	return bucketing.ReferenceCost(limits.BlockSize), nil
+	cost, err := configfiles.ReadCost(path, limits.BlockSize)
+	if err != nil && !errors.Is(err, os.ErrNotExist) && !fit.IsCostFile(path) {
+		err = fmt.Errorf("%w\nIf it has measurements, make a cost file of it first: bucketwarm fit %s -o cost.yaml", err, path)
+	}
+	return cost, err
 }
 
 // costPath is where calibrate saves the cost that it fits for a bucket file.

@@ -16,6 +16,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/results"
 	"github.com/bucketwarm/bucketwarm/internal/simulate"
+	"github.com/bucketwarm/bucketwarm/internal/table"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -112,6 +113,9 @@ func (o *planOptions) replay(cmd *cobra.Command, rules bucketing.Rules, buckets 
 	if buckets == nil {
 		logSkipped(newLogger(cmd), requests)
 	}
+	if fault, ok := errors.AsType[*table.Error](requests.Err()); ok && fault.Line == 1 {
+		return results.Run{}, nil, fmt.Errorf("%w\nIf it is an engine's log or profiler file, make usage of it first with bucketwarm import", fault)
+	}
 	run := results.NewRun(results.Simulated, o.spec, requests.Skipped, result.Summary)
 	run.Engine = &result.Engine
 	return run, result.Usage, errors.Join(err, requests.Err())
@@ -135,6 +139,9 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 		return err
 	}
 	o.Cost = cost
+	if (o.MaxWarmup > 0 || o.MaxMemoryBytes > 0) && !cmd.Flags().Changed("cost") {
+		return errors.New("a budget of warmup or memory needs measured compile times or graph memory: give --cost, from fit or import --cost")
+	}
 	if o.previous != "" {
 		file, err := configfiles.ReadFile(o.previous)
 		if err != nil {
