@@ -28,6 +28,7 @@ type checkResult struct {
 	Safe bool `json:"safe"`
 	// Failures say why the exit code is 1.
 	Failures []string `json:"failures"`
+	planned  bool
 }
 
 func newCheckCommand() *cobra.Command {
@@ -107,7 +108,7 @@ func (o *checkOptions) run(cmd *cobra.Command, path string, command []string) er
 		return err
 	}
 
-	result := checkResult{comparison: compareWithDefault(in.rules, cost, in.file.Buckets, in.recording.Usage, path), Failures: []string{}}
+	result := checkResult{comparison: compareWithDefault(in.rules, cost, in.file.Buckets, in.recording.Usage, path), Failures: []string{}, planned: in.file.Planned}
 	result.Safe = result.Safety.Safe(o.maxSlowdown)
 	for _, test := range []struct {
 		failed bool
@@ -115,7 +116,7 @@ func (o *checkOptions) run(cmd *cobra.Command, path string, command []string) er
 	}{
 		{!result.Covered, "some shapes have no bucket"},
 		{len(result.Problems) > 0, "the engine cannot use every bucket as it is"},
-		{result.WorstSlowdown > o.maxSlowdown, fmt.Sprintf("%v runs %.2f times slower than on the default set; the bound is %g", result.Slowest, result.WorstSlowdown, o.maxSlowdown)},
+		{!bucketing.Safety{Covered: true, WorstSlowdown: result.WorstSlowdown}.Safe(o.maxSlowdown), fmt.Sprintf("%v runs %.2f times slower than on the default set; the bound is %g", result.Slowest, result.WorstSlowdown, o.maxSlowdown)},
 		{o.maxGraphs > 0 && result.Graphs > o.maxGraphs, fmt.Sprintf("%d graphs are more than %d", result.Graphs, o.maxGraphs)},
 		{limitsPadding && result.PaddingPct > o.maxPadding, fmt.Sprintf("%.2f%% of padding is more than %g%%", result.PaddingPct, o.maxPadding)},
 	} {
@@ -139,9 +140,12 @@ func (r checkResult) writeText(w io.Writer) {
 	for _, failure := range r.Failures {
 		fmt.Fprintln(w, "FAIL:", failure)
 	}
-	if !r.Safe {
+	switch {
+	case !r.Safe && r.planned && r.Covered && len(r.Problems) == 0:
+		fmt.Fprintln(w, "The set is unsafe by this cost model and bound. If plan had --cost or --max-slowdown, give check the same.")
+	case !r.Safe:
 		fmt.Fprintln(w, "The set is unsafe. plan makes a safe one from usage or a trace.")
-	} else if len(r.Failures) == 0 {
+	case len(r.Failures) == 0:
 		fmt.Fprintln(w, "The set is safe.")
 	}
 }

@@ -41,6 +41,15 @@ func costPath(bucketPath string) string {
 	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + ".cost.yaml"
 }
 
+// useCostBeside makes any cost file beside a bucket file the default of --cost, since its plan is
+// safe by that cost.
+func useCostBeside(cmd *cobra.Command, bucketPath string) error {
+	if _, err := os.Stat(costPath(bucketPath)); err == nil && cmd.Flag("cost") != nil && !cmd.Flag("cost").Changed {
+		return cmd.Flags().Set("cost", costPath(bucketPath))
+	}
+	return nil
+}
+
 // addOriginFlags binds --engine and the LIMITS flags to flags, for [newRules] or [loadInput].
 func addOriginFlags(cmd *cobra.Command, flags *configfiles.Origin) {
 	addEngineFlag(cmd, &flags.Engine)
@@ -81,7 +90,7 @@ type input struct {
 }
 
 // loadInput reads a bucket file and the usage at usagePath or, if that is empty, any beside the file.
-// A cost file beside it becomes the default of --cost, since its plan is safe by that cost.
+// It also calls [useCostBeside].
 func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePath string) (in input, err error) {
 	if in.file, err = configfiles.ReadFile(bucketPath); err != nil {
 		return input{}, err
@@ -94,10 +103,8 @@ func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePa
 		log := newLogger(cmd)
 		log.Warn().Msg(err.Error())
 	}
-	if _, err := os.Stat(costPath(bucketPath)); err == nil && cmd.Flag("cost") != nil && !cmd.Flag("cost").Changed {
-		if err := cmd.Flags().Set("cost", costPath(bucketPath)); err != nil {
-			return input{}, err
-		}
+	if err := useCostBeside(cmd, bucketPath); err != nil {
+		return input{}, err
 	}
 	in.origin = flags.Or(fillOrigin(in.file.Origin, in.recording.Origin)).Or(impliedBy(bucketPath))
 	if in.rules, err = newRules(cmd, in.origin); err != nil {

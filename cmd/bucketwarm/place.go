@@ -86,7 +86,7 @@ Every figure is simulated, and as good as the costs. Exit 1 means that no placem
 	flags.Var((*count)(&p.MaxPipeline), "max-pp", "the deepest pipeline to try")
 	flags.StringVar((*string)(&p.Policy), "policy", "", "`NAME` of the scheduling: chunked, greedy or prefill-first (default: the engine's own)")
 	flags.BoolVar(&p.PrefixCaching, "enable-prefix-caching", true, "reuse the blocks of prefixes that the trace says are shared")
-	flags.StringVarP(&o.plans, "output", "o", "", "write a bucket plan for each instance of the winner to `FOLDER`")
+	flags.StringVarP(&o.plans, "output", "o", "", "write a bucket plan and its cost file for each instance of the winner to `FOLDER`")
 	flags.Var((*count)(&o.top), "top", "placements to list; --json has them all")
 	addEngineFlag(cmd, &p.Engine)
 	addLimitFlags(cmd, &p.Limits)
@@ -175,7 +175,7 @@ func (o *placeOptions) configure(cmd *cobra.Command) (err error) {
 	return err
 }
 
-// writePlans writes ROLE.yaml for each instance of a placement.
+// writePlans writes ROLE.yaml for each instance of a placement, beside the cost by which it is safe.
 func (o *placeOptions) writePlans(cmd *cobra.Command, best place.Ranked) (paths []string, err error) {
 	instances, err := place.Instances(o.problem, best)
 	if err != nil {
@@ -186,7 +186,8 @@ func (o *placeOptions) writePlans(cmd *cobra.Command, best place.Ranked) (paths 
 	}
 	log := newLogger(cmd)
 	for _, in := range instances {
-		planned, err := plan.Plan(in.Rules, in.Usage, plan.Options{Cost: o.problem.Costs[in.Parallel.Tensor]})
+		cost := o.problem.Costs[in.Parallel.Tensor]
+		planned, err := plan.Plan(in.Rules, in.Usage, plan.Options{Cost: cost})
 		if err != nil {
 			return paths, fmt.Errorf("plan the %s instance: %w", in.Role, err)
 		}
@@ -194,6 +195,9 @@ func (o *placeOptions) writePlans(cmd *cobra.Command, best place.Ranked) (paths 
 			log.Warn().Str("instance", in.Role).Msg(warning)
 		}
 		path, origin := filepath.Join(o.plans, in.Role+".yaml"), configfiles.Origin{Engine: in.Rules.Engine(), Limits: in.Rules.Limits()}
+		if err := configfiles.WriteCost(costPath(path), cost); err != nil {
+			return paths, err
+		}
 		if err := configfiles.WriteFile(path, configfiles.File{Origin: origin, Buckets: planned.Buckets, Planned: true}); err != nil {
 			return paths, err
 		}

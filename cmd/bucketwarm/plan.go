@@ -130,7 +130,8 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 		return err
 	}
 	if o.output != "" {
-		if err := checkOutput(cmd, o.output); err != nil {
+		// check will judge the output by a cost file beside it.
+		if err := cmp.Or(useCostBeside(cmd, o.output), checkOutput(cmd, o.output)); err != nil {
 			return err
 		}
 	}
