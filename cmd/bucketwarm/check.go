@@ -75,7 +75,13 @@ func (o *checkOptions) load(cmd *cobra.Command, path string, command []string) (
 	if err != nil {
 		return input{}, err
 	}
-	engine, err := adapter.Inspect(o.origin.Engine, adapter.Command{Args: command, Env: os.Environ()})
+	name, line := o.origin.Engine, adapter.Command{Args: command, Env: os.Environ()}
+	if name == "" { // the file knows better than this machine, which is seldom the server
+		if name, err = adapter.Detect(line, file.Or(impliedBy(path)).Engine); err != nil {
+			return input{}, err
+		}
+	}
+	engine, err := adapter.Inspect(name, line)
 	if err != nil {
 		return input{}, err
 	}

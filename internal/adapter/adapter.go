@@ -56,7 +56,7 @@ func Inspect(name string, cmd Command) (*Engine, error) {
 	}
 	var err error
 	if name == "" {
-		if name, err = Detect(cmd); err != nil {
+		if name, err = Detect(cmd, ""); err != nil {
 			return nil, err
 		}
 	}

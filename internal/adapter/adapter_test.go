@@ -80,7 +80,7 @@ func TestDetect(t *testing.T) {
 		{[]string{"vllm", "serve"}, nil, ""},
 		{[]string{"./start.sh"}, fstest.MapFS{nvidia: {}}, ""},
 	} {
-		if got, err := detect(Command{Args: c.args}, c.root); got != c.want || got == "" && !strings.Contains(err.Error(), "--engine") {
+		if got, err := detect(Command{Args: c.args}, "", c.root); got != c.want || got == "" && !strings.Contains(err.Error(), "--engine") {
 			t.Errorf("%v: got %q, %v; want %q", c.args, got, err, c.want)
 		}
 	}

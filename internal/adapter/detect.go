@@ -12,11 +12,13 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 )
 
-// Detect tells the engine from its command and, for vLLM, from the devices present. Where that is
-// ambiguous, the error asks for --engine.
-func Detect(cmd Command) (string, error) { return detect(cmd, os.DirFS("/")) }
+// Detect tells the engine from its command and, for vLLM, from the devices present. The likely
+// engine, if there is one, is taken unless the command is another's. Where the engine is ambiguous,
+// the error asks for --engine.
+func Detect(cmd Command, likely string) (string, error) { return detect(cmd, likely, os.DirFS("/")) }
 
-func detect(cmd Command, root fs.FS) (string, error) {
+func detect(cmd Command, likely string, root fs.FS) (string, error) {
+	likelyVLLM := likely == gaudi.Name || likely == cuda.VLLMName
 	words := cmd.Args
 	if line, ok := cmd.shellLine(); ok {
 		words = line
@@ -27,8 +29,14 @@ func detect(cmd Command, root fs.FS) (string, error) {
 		case "sglang":
 			return cuda.SGLangName, nil
 		case "vllm":
+			if likelyVLLM {
+				return likely, nil
+			}
 			return detectDevice(cmd, root)
 		}
+	}
+	if likelyVLLM || likely == cuda.SGLangName {
+		return likely, nil
 	}
 	return "", errors.New("cannot tell the engine from its command: name it with --engine vllm-gaudi, vllm or sglang")
 }
