@@ -69,7 +69,7 @@ Exits 0 if the files are the same, 1 if they differ, and 2 on trouble.`,
 }
 
 func compareFiles(cmd *cobra.Command, flags configfiles.Origin, paths [2]string, usagePath string) (diffResult, error) {
-	pair, err := readPair(flags, paths, usagePath)
+	pair, err := readPair(cmd, flags, paths, usagePath)
 	if err != nil {
 		return diffResult{}, err
 	}

@@ -99,10 +99,7 @@ func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePa
 	if in.recording, err = configfiles.ReadUsage(path); err != nil && (usagePath != "" || !errors.Is(err, os.ErrNotExist)) {
 		return input{}, err
 	}
-	if err := in.file.Agree(bucketPath, in.recording.Origin, path); err != nil {
-		log := newLogger(cmd)
-		log.Warn().Msg(err.Error())
-	}
+	warnOfMismatch(cmd, in.file, bucketPath, in.recording, path)
 	if err := useCostBeside(cmd, bucketPath); err != nil {
 		return input{}, err
 	}
@@ -112,6 +109,14 @@ func loadInput(cmd *cobra.Command, flags configfiles.Origin, bucketPath, usagePa
 	}
 	in.file.Buckets, err = bucketsUnder(in.file, in.rules.Limits())
 	return in, err
+}
+
+// warnOfMismatch logs if a bucket file is to be judged on the usage of another configuration.
+func warnOfMismatch(cmd *cobra.Command, file configfiles.File, path string, recording configfiles.Recording, usagePath string) {
+	if err := file.Agree(path, recording.Origin, usagePath); err != nil {
+		log := newLogger(cmd)
+		log.Warn().Msg(err.Error())
+	}
 }
 
 // fillOrigin takes what one file does not state from another. A file that states its limits has
@@ -134,7 +139,7 @@ func impliedBy(path string) configfiles.Origin {
 
 // readPair reads two bucket files to compare, and the usage at usagePath, if any, for both. What a
 // file does not state is taken from the other. The inputs have no rules until [resolvePair].
-func readPair(flags configfiles.Origin, paths [2]string, usagePath string) (pair [2]input, err error) {
+func readPair(cmd *cobra.Command, flags configfiles.Origin, paths [2]string, usagePath string) (pair [2]input, err error) {
 	var recording configfiles.Recording
 	if usagePath != "" {
 		if recording, err = configfiles.ReadUsage(usagePath); err != nil {
@@ -145,6 +150,7 @@ func readPair(flags configfiles.Origin, paths [2]string, usagePath string) (pair
 		if pair[i].file, err = configfiles.ReadFile(path); err != nil {
 			return pair, err
 		}
+		warnOfMismatch(cmd, pair[i].file, path, recording, usagePath)
 	}
 	for i := range pair {
 		in := &pair[i]

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/results"
@@ -129,6 +130,10 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 	if err != nil {
 		return err
 	}
+	if recorded := in.recording.Engine; recorded != "" && countsBlocks(recorded) != countsBlocks(in.rules.Engine()) {
+		return fmt.Errorf("%s was recorded on %s, whose steps are not measured as those of %s are: record on that engine, or plan from a trace",
+			path, recorded, in.rules.Engine())
+	}
 	if o.output != "" {
 		// check will judge the output by a cost file beside it.
 		if err := cmp.Or(useCostBeside(cmd, o.output), checkOutput(cmd, o.output)); err != nil {
@@ -184,6 +189,9 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 	result.KeptPrevious, result.Curve, result.Warnings = planned.KeptPrevious, planned.Curve, append([]string{}, planned.Warnings...)
 	return printResult(cmd, result, result.writeText)
 }
+
+// countsBlocks is false of the CUDA engines, whose shapes are only requests or a step's tokens.
+func countsBlocks(engine string) bool { return engine != cuda.VLLMName && engine != cuda.SGLangName }
 
 func sameFile(a, b string) bool {
 	first, _ := os.Stat(a) // a file that is not there is the same as none

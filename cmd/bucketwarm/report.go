@@ -112,7 +112,7 @@ func reportInputs(cmd *cobra.Command, flags configfiles.Origin, paths []string, 
 				usagePath = configfiles.UsagePath(path)
 			}
 		}
-		pair, err := readPair(flags, [2]string(paths), usagePath)
+		pair, err := readPair(cmd, flags, [2]string(paths), usagePath)
 		if err == nil {
 			err = resolvePair(cmd, &pair)
 		}
