@@ -1,7 +1,6 @@
 package enginelog
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"fmt"
@@ -9,13 +8,11 @@ import (
 	"io"
 	"slices"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/lines"
+	"github.com/bucketwarm/bucketwarm/internal/table"
 )
 
 // Input is a saved log or profiler file.
@@ -60,9 +57,12 @@ func Import(engine string, limits bucketing.Limits, decodeLogInterval int, input
 	im.Limits = limits
 	var profiles []Input
 	for _, input := range inputs {
-		text := bufio.NewReader(transform.NewReader(input, unicode.BOMOverride(transform.Nop)))
+		text, err := table.Text(input, 0)
+		if err != nil {
+			return Imported{}, fmt.Errorf("%s: %w", input.Name, err)
+		}
 		input.Reader = text
-		if head, _ := text.Peek(text.Size()); bytes.Contains(head, []byte(`"ph":`)) { // the next read reports an error
+		if head, _ := text.Peek(4 << 10); bytes.Contains(head, []byte(`"ph":`)) { // the next read reports an error
 			profiles = append(profiles, input)
 		} else if err := im.readLog(input); err != nil {
 			return Imported{}, fmt.Errorf("%s: %w", input.Name, err)
