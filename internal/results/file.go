@@ -2,6 +2,7 @@ package results
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"math"
 	"regexp"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
@@ -17,6 +19,8 @@ import (
 
 // maxFileBytes holds about 80 million gaps between tokens.
 const maxFileBytes = 1 << 30
+
+const wantResults = "want the results of one run of bench, simulate or vllm bench serve"
 
 // head and details are the fixed keys of a run. Those of its metrics go between them.
 type head struct {
@@ -130,7 +134,7 @@ func (r *Run) UnmarshalJSON(text []byte) error {
 		return err
 	}
 	if keys["completed"] == nil || keys["duration"] == nil {
-		return errors.New(`no "completed" or no "duration": want the results of bench, simulate or vllm bench serve`)
+		return errors.New(`no "completed" or no "duration": ` + wantResults)
 	}
 	if err := json.Unmarshal(text, &fixed); err != nil {
 		return err
@@ -189,8 +193,12 @@ func ReadFile(path string) (run Run, err error) {
 	}
 	if err := run.UnmarshalJSON(text); err != nil {
 		fault := &table.Error{File: path, Err: err}
+		lineAt := func(offset int64) int { return 1 + bytes.Count(text[:offset], []byte("\n")) }
 		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			fault.Line = 1 + bytes.Count(text[:syntax.Offset], []byte("\n"))
+			fault.Line, fault.Err = lineAt(syntax.Offset), fmt.Errorf("%w: %s", err, wantResults)
+		} else if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+			key := cmp.Or(mistyped.Field[strings.LastIndex(mistyped.Field, ".")+1:], "the file")
+			fault.Line, fault.Err = lineAt(mistyped.Offset), fmt.Errorf("%s has an unexpected %s: %s", key, mistyped.Value, wantResults)
 		}
 		return Run{}, fault
 	}

@@ -99,9 +99,12 @@ const fromVLLM = `{"backend": "vllm", "request_rate": 2.0, "max_concurrency": nu
 func TestReadFile(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "run.json")
 	for text, want := range map[string]string{
-		"\ufeff" + fromVLLM:                           "",
-		"{\n\"completed\": 1,\n}":                     "run.json:3: invalid character",
-		`{"version": 1}`:                              `no "completed"`,
+		"\ufeff" + fromVLLM:        "",
+		"{\n\"completed\": 1,\n}":  "run.json:3: invalid character",
+		fromVLLM + "\n" + fromVLLM: "want the results of one run",
+		"[1]":                      "run.json:1: the file has an unexpected array",
+		strings.Replace(fromVLLM, "[7]", `["7"]`, 1): "run.json:2: input_lens has an unexpected string",
+		`{"version": 1}`: `no "completed"`,
 		strings.Replace(fromVLLM, "[7]", "[7, 8]", 1): "a list has 2 requests",
 	} {
 		if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
