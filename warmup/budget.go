@@ -54,14 +54,14 @@ func (b Budget) validate() error {
 	return nil
 }
 
-// on is the budget's size on a device.
-func (b Budget) on(memory device.Memory) int64 {
+// on is the budget's size on a device, of which graphs already keep held bytes.
+func (b Budget) on(memory device.Memory, held int64) int64 {
 	bytes := int64(unbounded)
 	if b.Bytes > 0 {
 		bytes = b.Bytes
 	}
 	if memory.TotalBytes > 0 {
-		bytes = min(bytes, int64(usableShare*float64(memory.FreeBytes)))
+		bytes = min(bytes, int64(usableShare*float64(memory.FreeBytes+held)))
 		if b.ReservedMem != nil {
 			bytes = min(bytes, int64(*b.ReservedMem*float64(memory.TotalBytes)))
 		}

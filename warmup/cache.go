@@ -164,6 +164,7 @@ func (c *Cache[In, Out]) compileLate(ctx context.Context, s *slot[In, Out], miss
 }
 
 func (c *Cache[In, Out]) keep(g *graph[In, Out], bytes int64) {
+	g.size = bytes
 	c.slot(g.bucket).graph.Store(g)
 	c.update(func(s *Status) {
 		s.Graphs++

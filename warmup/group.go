@@ -19,6 +19,7 @@ type group[In, Out any] []device.Backend[In, Out]
 type graph[In, Out any] struct {
 	bucket bucketing.Shape
 	ranks  []device.Graph[In, Out]
+	size   int64 // in bytes on each rank, once it is kept
 }
 
 // onEachRank returns the first failure, which cancels the other ranks.
@@ -36,7 +37,7 @@ func onEachRank(ctx context.Context, ranks int, do func(ctx context.Context, ran
 }
 
 func (ranks group[In, Out]) compile(ctx context.Context, bucket bucketing.Shape) (*graph[In, Out], error) {
-	g := &graph[In, Out]{bucket, make([]device.Graph[In, Out], len(ranks))}
+	g := &graph[In, Out]{bucket: bucket, ranks: make([]device.Graph[In, Out], len(ranks))}
 	err := onEachRank(ctx, len(ranks), func(ctx context.Context, rank int) error {
 		compiled, err := ranks[rank].Compile(ctx, bucket)
 		if err == nil {

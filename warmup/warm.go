@@ -35,7 +35,8 @@ type Progress struct {
 // at once. If the budget cannot hold them all, it goes first to the buckets that keep every shape
 // covered, and the steps of a bucket that is given up pad to a larger one.
 //
-// A failure on any rank fails the warmup. Calling Warm again continues it.
+// A failure on any rank fails the warmup. Calling Warm again continues it, and the graphs that
+// are already held count against the budget.
 func (c *Cache[In, Out]) Warm(ctx context.Context, options Options) error {
 	if err := options.Budget.validate(); err != nil {
 		return err
@@ -53,13 +54,20 @@ func (c *Cache[In, Out]) Warm(ctx context.Context, options Options) error {
 	}
 
 	cold := slices.DeleteFunc(slices.Clone(before.Buckets), func(b bucketing.Shape) bool { return c.slot(b).graph.Load() != nil })
+	cover := coverOf(before.Buckets)
 	c.update(func(s *Status) { s.Done, s.Total = 0, len(cold) })
 	w := &warmer[In, Out]{Cache: c, options: options, budget: unbounded, sizes: map[bucketing.Shape]int64{}}
+	for bucket, s := range c.slots {
+		if g := s.graph.Load(); g != nil {
+			w.sizes[bucket] = g.size
+			w.spent[bucket.Phase] += g.size
+		}
+	}
 	for _, rank := range c.ranks {
-		w.budget = min(w.budget, options.Budget.on(rank.Memory()))
+		w.budget = min(w.budget, options.Budget.on(rank.Memory(), before.GraphBytes))
 	}
 	w.free, _ = c.ranks.freeBytes()
-	if err := w.warmAll(ctx, cold); err != nil {
+	if err := w.warmAll(ctx, cold, cover); err != nil {
 		return fmt.Errorf("warmup: %w", err)
 	}
 
@@ -67,7 +75,7 @@ func (c *Cache[In, Out]) Warm(ctx context.Context, options Options) error {
 	c.use(before.Buckets.Without(givenUp))
 	seconds := time.Since(started).Seconds()
 	c.update(func(s *Status) { s.Ready, s.GivenUp, s.WarmupSeconds = true, s.GivenUp.Union(givenUp), seconds })
-	w.logSummary(len(coverOf(before.Buckets).Without(c.Status().Buckets)) > 0)
+	w.logSummary(len(cover.Without(c.Status().Buckets)) > 0)
 	return nil
 }
 
@@ -84,15 +92,14 @@ type warmer[In, Out any] struct {
 
 func (w *warmer[In, Out]) left() int64 { return w.budget - w.spent[0] - w.spent[1] }
 
-func (w *warmer[In, Out]) warmAll(ctx context.Context, buckets bucketing.Set) error {
+func (w *warmer[In, Out]) warmAll(ctx context.Context, cold, cover bucketing.Set) error {
 	if w.budget == unbounded {
-		return w.warmLargestFirst(ctx, buckets)
+		return w.warmLargestFirst(ctx, cold)
 	}
-	cover := coverOf(buckets)
-	if err := w.warmLargestFirst(ctx, cover); err != nil {
+	rest := cold.Without(cover)
+	if err := w.warmLargestFirst(ctx, cold.Without(rest)); err != nil {
 		return err
 	}
-	rest := buckets.Without(cover)
 	var largest int64
 	for _, size := range w.sizes {
 		largest = max(largest, size)

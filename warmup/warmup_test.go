@@ -316,3 +316,35 @@ func TestWarmRefusesABadBudget(t *testing.T) {
 		}
 	}
 }
+
+func TestGraphsThatAreHeldCountAgainstTheBudget(t *testing.T) {
+	for name, test := range map[string]struct {
+		total  int64
+		budget warmup.Budget
+	}{
+		"bytes":                 {0, warmup.Budget{Bytes: 400}},
+		"a share of the device": {4000, warmup.Budget{ReservedMem: new(0.1)}},
+		"the free memory":       {470, warmup.Budget{}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, options := &card{total: test.total}, warmup.Options{Budget: test.budget}
+			c.fail = func(shape) error {
+				if len(c.compiled) == 3 {
+					return errors.New("broken")
+				}
+				return nil
+			}
+			cache := newCache(largestFirst, zerolog.Nop(), c)
+			if err := cache.Warm(t.Context(), options); err == nil {
+				t.Fatal("the first warmup succeeded")
+			}
+			c.fail = nil
+			if err := cache.Warm(t.Context(), options); err != nil || c.used != 400 {
+				t.Errorf("the device holds %d bytes, want 400 (%v)", c.used, err)
+			}
+			if want := warm(t, largestFirst, test.budget, &card{total: test.total}).Status().Buckets; !slices.Equal(cache.Status().Buckets, want) {
+				t.Errorf("kept %v, where one warmup keeps %v", cache.Status().Buckets, want)
+			}
+		})
+	}
+}
