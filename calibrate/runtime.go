@@ -49,6 +49,7 @@ func New[In, Out any](config Config, ranks ...device.Backend[In, Out]) (*Runtime
 		return nil, err
 	}
 	r.cache = warmup.New(config.Rules, r.choice.Buckets, config.Log, ranks...)
+	r.cache.OnStep = r.saver.Record // so that Close cannot come between a step and its count
 	if err := r.saver.Use(config.Rules, r.choice.Buckets); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
@@ -67,11 +68,7 @@ func (r *Runtime[In, Out]) Warm(ctx context.Context) error {
 
 // Run runs one forward pass as [warmup.Cache.Run] does, and records its unpadded shape if it succeeds.
 func (r *Runtime[In, Out]) Run(ctx context.Context, shape bucketing.Shape, in In) (Out, error) {
-	out, err := r.cache.Run(ctx, shape, in)
-	if err == nil {
-		r.saver.Record(shape)
-	}
-	return out, err
+	return r.cache.Run(ctx, shape, in)
 }
 
 // Choice is the buckets that the runtime set out to warm.

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -311,4 +313,36 @@ func TestASaverWorksBeforeTheRulesAreKnown(t *testing.T) {
 			t.Errorf("saved %+v", file)
 		}
 	})
+}
+
+func TestCloseSavesEveryStepThatSucceeded(t *testing.T) {
+	for range 10 {
+		path := tempPath(t, "live.usage.csv")
+		r := start(t, configFor(t, "BUCKETWARM_RECORD="+path, "VLLM_SKIP_WARMUP=true"))
+		var (
+			succeeded        atomic.Int64
+			begun, finishing sync.WaitGroup
+		)
+		for range 8 {
+			begun.Add(1)
+			finishing.Go(func() {
+				for n := 0; ; n++ {
+					_, err := r.Run(t.Context(), decode(1, 1), 0)
+					if n == 0 {
+						begun.Done()
+					}
+					if err != nil {
+						return
+					}
+					succeeded.Add(1)
+				}
+			})
+		}
+		begun.Wait()
+		err := r.Close()
+		finishing.Wait()
+		if saved := must(configfiles.ReadUsage(path)).Usage.Steps(); err != nil || saved != succeeded.Load() {
+			t.Fatalf("saved %d of %d steps (%v)", saved, succeeded.Load(), err)
+		}
+	}
 }

@@ -20,6 +20,10 @@ var ErrClosed = errors.New("the graph cache is closed")
 
 // Cache holds the graphs of a set of buckets. It is safe for concurrent use.
 type Cache[In, Out any] struct {
+	// OnStep, if set before the first Run, is given the shape of each step that succeeds. Close
+	// waits for it, so it must not call the cache's Run, Warm or Close.
+	OnStep func(bucketing.Shape)
+
 	rules bucketing.Rules
 	ranks group[In, Out]
 	log   zerolog.Logger
@@ -135,7 +139,10 @@ func (c *Cache[In, Out]) Run(ctx context.Context, shape bucketing.Shape, in In) 
 			c.log.Debug().Stringer("shape", shape).Stringer("bucket", s.bucket).Int("rank", rank).Msg("step")
 		}
 	}
-	return g.run(ctx, in)
+	if out, err = g.run(ctx, in); err == nil && c.OnStep != nil {
+		c.OnStep(shape)
+	}
+	return out, err
 }
 
 // compileLate fills a slot while a step waits. If that fails, the next caller tries again.
