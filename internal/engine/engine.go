@@ -211,9 +211,18 @@ func (e *Engine) sample(q *sequence, logits []float32) {
 		token.Finish = Length
 	}
 	if token.Finish != "" {
-		e.ended = append(e.ended, q)
+		e.end(q)
 	}
 	q.stream.send(token)
+}
+
+// end gives up the place of q in the queue before its client hears, since that may send another
+// request while the step still has passes to run.
+func (e *Engine) end(q *sequence) {
+	e.ended = append(e.ended, q)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.load.Sequences--
 }
 
 func (e *Engine) fail(q *sequence, err error) {

@@ -222,3 +222,23 @@ func TestSamplingFollowsTheDistribution(t *testing.T) {
 		}
 	}
 }
+
+func TestAFinishedRequestMakesRoomAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		passes := make(chan struct{})
+		defer close(passes)
+		e, _ := start(t, small, runnerFunc(func(ctx context.Context, shape bucketing.Shape, batch decoder.Batch) (decoder.Logits, error) {
+			<-passes
+			return counting(ctx, shape, batch)
+		}))
+		// These fill the queue, and each prompt has a pass of its own in the first step.
+		stream := submit(t, e, greedy(1, slices.Repeat([][]int32{{1}}, 8)...))
+		passes <- struct{}{}
+		if tokens, err := stream.Next(t.Context()); err != nil || tokens[0].Finish != Length {
+			t.Fatalf("got %v, %v", tokens, err)
+		}
+		if _, err := e.Submit(greedy(1, []int32{1})); err != nil {
+			t.Errorf("with one of them finished: %v", err)
+		}
+	})
+}
