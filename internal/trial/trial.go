@@ -7,7 +7,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -114,6 +116,9 @@ func (t *trial) check() error {
 		if _, err := configfiles.ReadCost(t.CostPath, 1); err != nil {
 			return err
 		}
+	}
+	if info, err := os.Stat(t.Workload.Trace); err == nil && info.Mode()&fs.ModeNamedPipe != 0 {
+		return nil // it can be read only once, and that must wait for the engine's limits
 	}
 	return t.loadHalves()
 }

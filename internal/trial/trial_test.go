@@ -165,3 +165,20 @@ func TestFaultsShowBeforeTheEngineStarts(t *testing.T) {
 		}
 	}
 }
+
+func TestATraceMayBeAPipe(t *testing.T) {
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.Close() //nolint:errcheck // it is only read
+	_, err = w.WriteString("TIMESTAMP,ContextTokens,GeneratedTokens\n" + strings.Repeat("2024-05-01 10:00:00,10,3\n", 4))
+	if err := errors.Join(err, w.Close()); err != nil {
+		t.Fatal(err)
+	}
+	options := optionsFor(t, "cpu")
+	options.Workload = workload.Spec{Trace: fmt.Sprint("/dev/fd/", r.Fd())}
+	if result, err := Run(t.Context(), options); err != nil || result.Recording.Requests != 2 || result.Calibrated.Requests != 2 {
+		t.Errorf("got %+v, %v", result, err)
+	}
+}
