@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/results"
@@ -156,9 +155,7 @@ func (p *Problem) prepare() error {
 	if _, err := engines.New(p.Engine, p.Limits.Or(bucketing.Limits{KVBlocks: 1 << 16}), gaudi.Defaults{}); err != nil {
 		return err
 	}
-	if p.Engine == cuda.SGLangName {
-		p.Policy = cmp.Or(p.Policy, scheduler.PrefillFirst)
-	}
+	p.Policy = cmp.Or(p.Policy, scheduler.PolicyOf(p.Engine))
 	m, c := &p.Model, p.Cluster
 	m.KVHeads = cmp.Or(m.KVHeads, m.Heads)
 	p.Requests = slices.DeleteFunc(slices.Clone(p.Requests), func(r workload.Request) bool {

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/results"
@@ -82,8 +81,7 @@ func (r *replay) instance(role string, parallel Parallel, batches int, requests 
 		needed += request.Sequences() * bucketing.CeilDiv(request.Input+request.Output, r.Limits.BlockSize)
 	}
 	config.Limits.KVBlocks = min(config.Limits.KVBlocks, needed) // setting up a block takes time
-	onePass := r.Engine == cuda.VLLMName || r.Engine == cuda.SGLangName
-	config.StepMillis = newPricer(r.Costs[parallel.Tensor].Step, onePass, parallel.Pipeline, batches).stepMillis
+	config.StepMillis = newPricer(r.Costs[parallel.Tensor].Step, scheduler.OnePass(r.Engine), parallel.Pipeline, batches).stepMillis
 	return func(yield func(workload.Request) bool) {
 		for i := 0; i < len(requests) && yield(requests[i]); {
 			i += stride

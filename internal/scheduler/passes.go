@@ -20,11 +20,14 @@ type Splitter struct {
 	passes  []Pass
 }
 
+// OnePass reports whether the named engine runs the prompts and decodes of a step in one pass.
+func OnePass(engine string) bool { return engine == cuda.VLLMName || engine == cuda.SGLangName }
+
 // NewSplitter returns the splitter for the engine of rules.
 func NewSplitter(rules bucketing.Rules) *Splitter {
 	s := &Splitter{
 		limits:  rules.Limits(),
-		onePass: rules.Engine() == cuda.VLLMName || rules.Engine() == cuda.SGLangName,
+		onePass: OnePass(rules.Engine()),
 		longest: map[int]int{},
 		passes:  make([]Pass, 0, rules.Limits().MaxNumSeqs),
 	}

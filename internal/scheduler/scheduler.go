@@ -12,6 +12,7 @@ import (
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 )
 
 // Policy is how prompts and running sequences share the steps.
@@ -27,6 +28,14 @@ const (
 	// prompt is cut only if it is longer than a step.
 	PrefillFirst Policy = "prefill-first"
 )
+
+// PolicyOf is the default policy of the named engine.
+func PolicyOf(engine string) Policy {
+	if engine == cuda.SGLangName {
+		return PrefillFirst
+	}
+	return Chunked
+}
 
 // ErrTooLong is wrapped by the error for a sequence that could never finish under the limits.
 var ErrTooLong = errors.New("too long")

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/internal/results"
 	"github.com/bucketwarm/bucketwarm/internal/scheduler"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
@@ -55,9 +54,7 @@ func newInstance(config Config) (*instance, error) {
 	in.done = in.record
 	if in.Rules != nil {
 		in.Limits = in.Limits.Or(in.Rules.Limits())
-		if in.Rules.Engine() == cuda.SGLangName {
-			in.Policy = cmp.Or(in.Policy, scheduler.PrefillFirst)
-		}
+		in.Policy = cmp.Or(in.Policy, scheduler.PolicyOf(in.Rules.Engine()))
 	} else if in.StepMillis == nil {
 		return nil, errors.New("a simulation needs an engine's rules or a step time")
 	}
