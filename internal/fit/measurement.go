@@ -108,7 +108,7 @@ func points(measurements []Measurement, q quantity, phase bucketing.Phase) []poi
 	}
 	all := make([]point, 0, len(values))
 	for p, repeats := range values {
-		p.median, p.repeats = median(repeats), len(repeats)
+		p.median, p.repeats = Median(repeats), len(repeats)
 		all = append(all, p)
 	}
 	slices.SortFunc(all, func(a, b point) int { return cmp.Or(a.shape.Compare(b.shape), a.blockSize-b.blockSize) })
@@ -120,8 +120,8 @@ func (p point) predict(terms []bucketing.Term) float64 {
 	return bucketing.Formula{Prefill: terms, Decode: terms}.At(p.shape, p.blockSize)
 }
 
-// median sorts values, of which there must be some.
-func median(values []float64) float64 {
+// Median sorts values, of which there must be some.
+func Median(values []float64) float64 {
 	slices.Sort(values)
 	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
 }

@@ -161,7 +161,7 @@ func scaleOf(points []point, terms []bucketing.Term) float64 {
 	for i, p := range points {
 		ratios[i] = p.median / p.predict(terms)
 	}
-	return median(ratios)
+	return Median(ratios)
 }
 
 // fitHinges fits [Hinges] to the points that are not outliers, and returns those that are.
@@ -189,7 +189,7 @@ func findOutliers(points []point, terms []bucketing.Term) map[point]bool {
 	for i, p := range points {
 		misses[i] = math.Abs(math.Log(p.median / p.predict(terms)))
 	}
-	limit := max(math.Log(1.5), 4*sigmaPerMedian*median(slices.Clone(misses)))
+	limit := max(math.Log(1.5), 4*sigmaPerMedian*Median(slices.Clone(misses)))
 	outliers := map[point]bool{}
 	for i, p := range points {
 		if misses[i] > limit {

@@ -45,6 +45,6 @@ func Backend[In, Out any](backend device.Backend[In, Out], fill func(bucketing.S
 				millis, spent = append(millis, results.Millis(took)), spent+took
 			}
 		}
-		return fit.Measurement{StepMillis: median(millis), CompileSeconds: compile.Seconds(), GraphBytes: graph.Bytes()}, nil
+		return fit.Measurement{StepMillis: fit.Median(millis), CompileSeconds: compile.Seconds(), GraphBytes: graph.Bytes()}, nil
 	}
 }

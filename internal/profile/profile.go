@@ -9,8 +9,6 @@ import (
 	"io/fs"
 	"slices"
 
-	"gonum.org/v1/gonum/stat"
-
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
@@ -119,10 +117,4 @@ func appendRow(ctx context.Context, path string, m fit.Measurement) error {
 		}
 		return atomicfile.WriteFunc(path, func(w io.Writer) error { return fit.Write(w, append(all, m)) })
 	})
-}
-
-// median sorts values, of which there must be some.
-func median(values []float64) float64 {
-	slices.Sort(values)
-	return stat.Quantile(0.5, stat.Empirical, values, nil)
 }

@@ -69,7 +69,7 @@ func Server(send Sender, limits bucketing.Limits, rounds Rounds) Probe {
 		if err != nil {
 			return fit.Measurement{}, err
 		}
-		return fit.Measurement{StepMillis: median(millis)}, nil
+		return fit.Measurement{StepMillis: fit.Median(millis)}, nil
 	}
 }
 

@@ -3,11 +3,11 @@ package trial
 import (
 	"math"
 	"runtime"
-	"slices"
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/fit"
 )
 
 // Prediction holds the cost that was fitted to the recording against the calibrated run, whose
@@ -36,7 +36,7 @@ func predict(cost *bucketing.CostModel, recording, calibrated *timings, status a
 	var steps, predicted, measured, apart float64
 	for _, g := range calibrated.graphs {
 		if n := float64(len(g.stepMillis)); n > 0 {
-			model, median := cost.StepMillis(g.bucket), slices.Sorted(slices.Values(g.stepMillis))[len(g.stepMillis)/2]
+			model, median := cost.StepMillis(g.bucket), fit.Median(g.stepMillis)
 			steps, predicted, measured, apart = steps+n, predicted+n*model, measured+n*median, apart+n*math.Abs(model-median)
 		}
 	}
