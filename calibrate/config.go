@@ -7,6 +7,8 @@
 package calibrate
 
 import (
+	"cmp"
+
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -42,11 +44,17 @@ func FromEnv(limits bucketing.Limits) (Config, error) {
 }
 
 // NewConfig returns the built-in rules for limits, with the default set and the budget that env
-// selects. Limits that are zero take the values of [builtin.DefaultLimits].
+// selects. Limits that are zero take the values of [builtin.DefaultLimits]. In an Env that
+// names no prompt strategy, such as one written by hand, a share of zero means the default.
 func NewConfig(env configfiles.Env, limits bucketing.Limits) (Config, error) {
 	rules, err := builtin.New(limits, env.Defaults)
 	if err != nil {
 		return Config{}, err
+	}
+	if env.GraphPromptStrategy == "" { // written by hand, so a zero share was left out and not chosen
+		defaults, _ := configfiles.ParseEnv(nil) // nothing in it can be wrong
+		env.GraphReservedMem = cmp.Or(env.GraphReservedMem, defaults.GraphReservedMem)
+		env.GraphPromptRatio = cmp.Or(env.GraphPromptRatio, defaults.GraphPromptRatio)
 	}
 	return Config{Env: env, Rules: rules, Budget: warmup.Budget{
 		ReservedMem:    &env.GraphReservedMem,

@@ -346,3 +346,24 @@ func TestCloseSavesEveryStepThatSucceeded(t *testing.T) {
 		}
 	}
 }
+
+// roomy is a backend that reports its memory, and so has a budget.
+type roomy struct {
+	device.Backend[int, bucketing.Shape]
+}
+
+func (roomy) Memory() device.Memory { return device.Memory{TotalBytes: 1 << 30, FreeBytes: 1 << 30} }
+
+func TestAnEnvWrittenByHandHasTheDefaultBudget(t *testing.T) {
+	config := must(NewConfig(configfiles.Env{}, limits))
+	r := must(Start(t.Context(), config, roomy{echo}))
+	if s := r.Status(); len(s.GivenUp) > 0 || r.Close() != nil {
+		t.Errorf("gave up %d of %d buckets", len(s.GivenUp), s.Total)
+	}
+	if got := *config.Budget.PromptRatio; got != 0.3 {
+		t.Errorf("the prompt ratio is %v", got)
+	}
+	if got := configFor(t, "VLLM_GRAPH_RESERVED_MEM=0", "VLLM_GRAPH_PROMPT_RATIO=0").Budget; *got.ReservedMem != 0 || *got.PromptRatio != 0 {
+		t.Errorf("shares that were set to 0 became %v and %v", *got.ReservedMem, *got.PromptRatio)
+	}
+}
