@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -167,11 +168,23 @@ func TestABadRequestIsToldItsFault(t *testing.T) {
 		`{"prompt": "a", "n": 9}`:            "400 n is 9",
 		`{"prompt": "a", "stop": ["x"]}`:     "400 stop is not supported",
 		`{"prompt": "a", "use_beam_search": true}`: "400 use_beam_search is not supported",
-		strings.Repeat(" ", maxRequestBytes+1):     "413 8 MiB",
 	} {
 		status, reply := r.post(body)
 		if code, cause, _ := strings.Cut(want, " "); fmt.Sprint(status) != code || !strings.Contains(reply, cause) {
 			t.Errorf("%.50s gave %d %s, want %s", body, status, reply, want)
+		}
+	}
+}
+
+// Over a socket, the refusal would race with the client's writing.
+func TestALargeBodyIsRefusedWithOrWithoutItsLength(t *testing.T) {
+	r := start(t, configFor())
+	for _, length := range []int64{maxRequestBytes + 1, -1} {
+		request := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/v1/completions", strings.NewReader(strings.Repeat(" ", maxRequestBytes+1)))
+		request.ContentLength = length
+		reply := httptest.NewRecorder()
+		if r.routes().ServeHTTP(reply, request); reply.Code != http.StatusRequestEntityTooLarge || !strings.Contains(reply.Body.String(), "8 MiB") {
+			t.Errorf("length %d gave %d %s", length, reply.Code, reply.Body)
 		}
 	}
 }

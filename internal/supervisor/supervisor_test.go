@@ -22,6 +22,7 @@ func TestMain(m *testing.M) {
 		if err != nil {
 			panic(err)
 		}
+		fmt.Println(os.Getpid()) // the guard is in place
 		os.Exit(child.Wait().Code)
 	}
 	os.Exit(m.Run())
@@ -161,12 +162,18 @@ func supervise(t *testing.T, script string) (*exec.Cmd, *bufio.Scanner) {
 }
 
 func TestNoWorkerSurvivesOurBeingKilled(t *testing.T) {
-	run, out := supervise(t, `trap '' TERM; sleep 600 & sleep 0.3; echo $$ $!; wait`)
-	out.Scan()
+	run, out := supervise(t, `trap '' TERM; sleep 600 & echo $$ $!; wait`)
+	var pids []string
+	for len(pids) < 3 && out.Scan() { // those of the supervisor, the engine and its worker
+		pids = append(pids, strings.Fields(out.Text())...)
+	}
+	if len(pids) != 3 {
+		t.Fatalf("got the processes %v", pids)
+	}
 	if err := run.Process.Kill(); err != nil {
 		t.Fatal(err)
 	}
-	for pid := range strings.FieldsSeq(out.Text()) {
+	for _, pid := range pids {
 		awaitGone(t, pid)
 	}
 }
