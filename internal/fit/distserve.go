@@ -61,10 +61,10 @@ type triple []*float64
 func (t triple) valid() bool     { return len(t) == 3 && !slices.Contains(t, nil) }
 func (t triple) abc() [3]float64 { return [3]float64{*t[0], *t[1], *t[2]} }
 
-// ReadDistServe reads a file of DistServe's fitted coefficients, in the order of [Group.Compare].
+// readDistServe reads a file of DistServe's fitted coefficients, in the order of [Group.Compare].
 // Prefill and small decode batches are priced exactly as it prices them. Its formula for large
 // batches need not meet that for small ones, so only its steeper slope in batch size is kept.
-func ReadDistServe(path string) ([]Result, error) {
+func readDistServe(path string) ([]Result, error) {
 	text, err := table.ReadText(path, 1<<20)
 	if err != nil {
 		return nil, err

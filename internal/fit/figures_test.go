@@ -44,7 +44,7 @@ func TestFiguresSplitwise(t *testing.T) {
 	}
 	var mean [4]float64
 	var groups int
-	for _, group := range ByGroup(measurements) {
+	for _, group := range byGroup(measurements) {
 		if strings.HasSuffix(group[0].Group.Device, "pcap") { // computed, not measured
 			continue
 		}

@@ -31,7 +31,7 @@ func Files(paths []string, filter Group, fit Fitter) ([]Result, error) {
 			return nil, fmt.Errorf("%s is a cost file already: give the measurements", path)
 		}
 		if IsCoefficients(path) {
-			read, err := ReadDistServe(path)
+			read, err := readDistServe(path)
 			if err != nil {
 				return nil, err
 			}
@@ -50,7 +50,7 @@ func Files(paths []string, filter Group, fit Fitter) ([]Result, error) {
 		return !g.Matches(filter)
 	}
 	results = slices.DeleteFunc(results, func(r Result) bool { return unwanted(r.Group) })
-	for _, group := range ByGroup(measurements) {
+	for _, group := range byGroup(measurements) {
 		if unwanted(group[0].Group) {
 			continue
 		}

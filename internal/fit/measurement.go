@@ -73,8 +73,8 @@ func (m Measurement) validate() error {
 // maxValue is far above any real time or size, and far below where sums of squares overflow.
 const maxValue = 1e15
 
-// ByGroup splits measurements into those of each group, in the order of [Group.Compare].
-func ByGroup(measurements []Measurement) [][]Measurement {
+// byGroup splits measurements into those of each group, in the order of [Group.Compare].
+func byGroup(measurements []Measurement) [][]Measurement {
 	index := map[Group]int{}
 	var groups [][]Measurement
 	for _, m := range measurements {

@@ -164,7 +164,7 @@ func scaleOf(points []point, terms []bucketing.Term) float64 {
 	return Median(ratios)
 }
 
-// fitHinges fits [Hinges] to the points that are not outliers, and returns those that are.
+// fitHinges fits the terms of [hingeTerms] to the points that are not outliers, and returns those that are.
 func fitHinges(points []point, prior []bucketing.Term) (terms []bucketing.Term, outliers map[point]bool) {
 	robust := func(points []point) []bucketing.Term {
 		r := newRegression(points, hingeTerms(points, prior), pull)

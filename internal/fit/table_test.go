@@ -104,7 +104,7 @@ func FuzzReaders(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		results, _ := parseDistServe([]byte(text), "c.json")
 		measurements, _ := read(text)
-		for _, group := range ByGroup(measurements) {
+		for _, group := range byGroup(measurements) {
 			if result, err := Fit(group); err == nil {
 				results = append(results, result)
 			}

@@ -42,16 +42,6 @@ type Config struct {
 	OnRecord func(results.Record)
 }
 
-// Run connects, and then is [Client.Run].
-func Run(ctx context.Context, requests iter.Seq[workload.Request], config Config) ([]results.Record, error) {
-	client, err := Connect(ctx, config)
-	if err != nil {
-		return nil, err
-	}
-	defer client.Close()
-	return client.Run(ctx, requests)
-}
-
 // Warm sends n requests like sample, one after another, with prompts that no workload has.
 func (c *Client) Warm(ctx context.Context, sample workload.Request, n int) error {
 	for i := range n {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/bucketwarm/bucketwarm/internal/results"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -38,6 +39,12 @@ func must[T any](value T, err error) T {
 
 func counted(prompt, output int) string {
 	return fmt.Sprintf(`data: {"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":%d}}`+"\n\n", prompt, output)
+}
+
+func sendAll(t *testing.T, requests []workload.Request, config Config) []results.Record {
+	client := must(Connect(t.Context(), config))
+	defer client.Close()
+	return must(client.Run(t.Context(), slices.Values(requests)))
 }
 
 // fake starts a server on loopback that lists one model and completes with handler.
@@ -85,7 +92,7 @@ func TestFailuresHaveTheirCause(t *testing.T) {
 		"the reply is not a completion in JSON":                                saying("data: <html>\n\n"),
 		"the reply has a choice that was not asked for":                        saying(`data: {"choices":[{"index":1}]}` + "\n\n"),
 	} {
-		records := must(Run(t.Context(), slices.Values(arriving(0)), Config{URL: fake(t, handler), APIKey: "secret"}))
+		records := sendAll(t, arriving(0), Config{URL: fake(t, handler), APIKey: "secret"})
 		if records[0].Error != want {
 			t.Errorf("got %q, want %q", records[0].Error, want)
 		}
@@ -112,7 +119,7 @@ func TestRequestBodies(t *testing.T) {
 		{Config{URL: url + "/v1/chat/completions"}, workload.Request{Text: "hi", Output: 1},
 			`/v1/chat/completions {"model":"m","messages":[{"role":"user","content":"hi"}],"max_tokens":1,"temperature":0,"ignore_eos":true,` + streamed + `}`},
 	} {
-		if must(Run(t.Context(), slices.Values([]workload.Request{test.request}), test.config)); got != test.want {
+		if sendAll(t, []workload.Request{test.request}, test.config); got != test.want {
 			t.Errorf("got  %s\nwant %s", got, test.want)
 		}
 	}
@@ -129,7 +136,7 @@ func TestChatPromptsHaveTheTracedLength(t *testing.T) {
 			fmt.Fprint(w, token+ending+counted(count(body.Messages[0].Content), 1)+done)
 		})
 		requests := []workload.Request{{Input: 100, Output: 1}, {ID: 1, Input: 101, Output: 1}, {ID: 2, Input: 1, Output: 1}}
-		r := must(Run(t.Context(), slices.Values(requests), Config{URL: url, Chat: true}))
+		r := sendAll(t, requests, Config{URL: url, Chat: true})
 		if r[0].InputTokens != 100 || r[1].InputTokens != 101 || r[1].Resized || !r[2].Resized {
 			t.Errorf("%s: got %+v", name, r)
 		}

@@ -18,13 +18,13 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
 )
 
-// FirstTimeout is the default time for the first probe, which may have to download a model.
-const FirstTimeout = 30 * time.Minute
+// firstTimeout is the default time for the first probe, which may have to download a model.
+const firstTimeout = 30 * time.Minute
 
 // Options steer [Run].
 type Options struct {
 	Goal
-	// Timeout is the time for each probe. Zero means [FirstTimeout] for the first, and then five
+	// Timeout is the time for each probe. Zero means firstTimeout for the first, and then five
 	// times the slowest start so far, or a minute if that is more.
 	Timeout time.Duration
 	// CacheDir keeps the probes, so that the same command resumes.
@@ -62,7 +62,7 @@ type session struct {
 }
 
 func (s *session) probe(ctx context.Context, maxNumSeqs int) (p Probe, err error) {
-	timeout := cmp.Or(s.Timeout, FirstTimeout)
+	timeout := cmp.Or(s.Timeout, firstTimeout)
 	if s.Timeout == 0 && s.slowest > 0 {
 		timeout = max(time.Minute, 5*s.slowest).Round(time.Second)
 	}
@@ -73,7 +73,7 @@ func (s *session) probe(ctx context.Context, maxNumSeqs int) (p Probe, err error
 		s.unused = slices.Delete(s.unused, i, i+1)
 		p.Cached = true
 	} else {
-		s.Log.Info().Int("max_num_seqs", maxNumSeqs).Msg("Starting the engine")
+		s.Log.Info().Int("max_num_seqs", maxNumSeqs).Msg("starting the engine")
 		if p, err = s.engine.probe(ctx, maxNumSeqs, timeout); err != nil {
 			return Probe{}, err
 		}
@@ -87,7 +87,7 @@ func (s *session) probe(ctx context.Context, maxNumSeqs int) (p Probe, err error
 	if p.Outcome == Started {
 		s.slowest = max(s.slowest, time.Duration(p.Seconds*float64(time.Second)))
 	}
-	s.Log.Info().Int("max_num_seqs", maxNumSeqs).Int("kv_blocks", p.KVBlocks).Bool("cached", p.Cached).Msg("The engine " + p.Outcome.past())
+	s.Log.Info().Int("max_num_seqs", maxNumSeqs).Int("kv_blocks", p.KVBlocks).Bool("cached", p.Cached).Msg("the engine " + p.Outcome.past())
 	if p.Detail != "" {
 		s.Log.Debug().Msg(p.Detail)
 	}

@@ -9,8 +9,8 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-// FloatBytes is the size of a weight, an activation and a cached value: all are float32.
-const FloatBytes = 4
+// floatBytes is the size of a weight, an activation and a cached value: all are float32.
+const floatBytes = 4
 
 // Weight is a constant of the model: a matrix stored row by row, or a vector, which has one row.
 type Weight struct {
@@ -100,16 +100,16 @@ func (m *Model) WeightBytes(maxLen int) int64 {
 	for _, w := range m.stored {
 		floats += int64(w.Rows) * int64(w.Cols)
 	}
-	return floats * FloatBytes
+	return floats * floatBytes
 }
 
 // BlockBytes is the memory that one block of the KV cache takes, over all layers.
 func (c Config) BlockBytes(blockSize int) int64 {
-	return 2 * int64(c.Layers) * int64(blockSize) * int64(c.KVWidth()) * FloatBytes
+	return 2 * int64(c.Layers) * int64(blockSize) * int64(c.KVWidth()) * floatBytes
 }
 
 // ActivationBytes estimates the memory of a step's intermediate values, attention aside.
 func (c Config) ActivationBytes(bucket bucketing.Shape) int64 {
 	perToken := int64(4*c.Width + 3*c.Heads*c.HeadWidth + 3*c.KVWidth() + 3*c.MLPWidth)
-	return int64(bucket.Batch) * (int64(bucket.Query)*perToken + int64(c.Vocab)) * FloatBytes
+	return int64(bucket.Batch) * (int64(bucket.Query)*perToken + int64(c.Vocab)) * floatBytes
 }

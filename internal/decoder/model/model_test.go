@@ -78,7 +78,7 @@ func TestAConfigAloneGetsSeededWeights(t *testing.T) {
 	}
 	var bytes int64
 	for i, w := range first.Weights() {
-		if bytes += int64(len(w.Values)) * FloatBytes; slices.Min(w.Values) == slices.Max(w.Values) || !slices.Equal(w.Values, second.Weights()[i].Values) {
+		if bytes += int64(len(w.Values)) * floatBytes; slices.Min(w.Values) == slices.Max(w.Values) || !slices.Equal(w.Values, second.Weights()[i].Values) {
 			t.Errorf("%s is constant, or differs between loads", w.name)
 		}
 	}
