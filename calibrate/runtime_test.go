@@ -347,16 +347,20 @@ func TestCloseSavesEveryStepThatSucceeded(t *testing.T) {
 	}
 }
 
-// roomy is a backend that reports its memory, and so has a budget.
+// roomy is a backend that has a budget, and loses a little memory each time that it is asked.
 type roomy struct {
 	device.Backend[int, bucketing.Shape]
+	used int64
 }
 
-func (roomy) Memory() device.Memory { return device.Memory{TotalBytes: 1 << 30, FreeBytes: 1 << 30} }
+func (r *roomy) Memory() device.Memory {
+	r.used++
+	return device.Memory{TotalBytes: 1 << 30, FreeBytes: 1<<30 - r.used}
+}
 
 func TestAnEnvWrittenByHandHasTheDefaultBudget(t *testing.T) {
 	config := must(NewConfig(configfiles.Env{}, limits))
-	r := must(Start(t.Context(), config, roomy{echo}))
+	r := must(Start(t.Context(), config, &roomy{Backend: echo}))
 	if s := r.Status(); len(s.GivenUp) > 0 || r.Close() != nil {
 		t.Errorf("gave up %d of %d buckets", len(s.GivenUp), s.Total)
 	}
