@@ -2,6 +2,8 @@ package main
 
 import (
 	"errors"
+	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -22,8 +24,22 @@ func addLimitFlags(cmd *cobra.Command, limits *bucketing.Limits) {
 
 // addEngineFlag binds --engine to name.
 func addEngineFlag(cmd *cobra.Command, name *string) {
-	cmd.Flags().StringVar(name, "engine", "", "one of "+strings.Join(engines.Names(), ", "))
+	cmd.Flags().Var((*engineName)(name), "engine", "one of "+strings.Join(engines.Names(), ", "))
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("engine", cobra.FixedCompletions(engines.Names(), cobra.ShellCompDirectiveNoFileComp)))
+}
+
+// engineName is a flag for an engine. A misspelt one would otherwise be written to files.
+type engineName string
+
+func (e *engineName) String() string { return string(*e) }
+func (*engineName) Type() string     { return "NAME" }
+
+func (e *engineName) Set(text string) error {
+	if text != "" && !slices.Contains(engines.Names(), text) {
+		return fmt.Errorf("unknown engine %q: want one of %s", text, strings.Join(engines.Names(), ", "))
+	}
+	*e = engineName(text)
+	return nil
 }
 
 func flagName(key string) string { return strings.ReplaceAll(key, "_", "-") }
