@@ -48,7 +48,7 @@ in vllm-gaudi's warmup lines become a cost file.`,
 		RunE: func(cmd *cobra.Command, paths []string) error { return runImport(cmd, options, paths) },
 	}
 	addOriginFlags(cmd, &options.origin)
-	cmd.Flags().StringVarP(&options.output, "output", "o", "", "usage table to write, such as `NAME.usage.csv`")
+	cmd.Flags().StringVarP(&options.output, "output", "o", "", "usage table to write, such as `NAME.usage.csv`; - prints it without its origin")
 	cmd.Flags().StringVar(&options.cost, "cost", "", "cost `FILE` to write from vllm-gaudi's warmup lines")
 	cmd.Flags().Var((*count)(&options.decodeInterval), "decode-log-interval", "steps that each of SGLang's decode lines stands for (default: as logged, or 40)")
 	addJSONFlag(cmd)
@@ -60,6 +60,9 @@ in vllm-gaudi's warmup lines become a cost file.`,
 func runImport(cmd *cobra.Command, options importOptions, paths []string) error {
 	if err := options.origin.Limits.Validate(); err != nil {
 		return err
+	}
+	if options.cost != "" && !fit.IsCostFile(options.cost) {
+		return fmt.Errorf("%s: a cost file ends in .yaml", options.cost)
 	}
 	var inputs []enginelog.Input
 	for _, path := range paths {
@@ -87,32 +90,36 @@ func runImport(cmd *cobra.Command, options importOptions, paths []string) error 
 		Warnings: append([]string{}, imported.Warnings...),
 	}
 
-	if options.output != "" {
-		if result.Steps == 0 {
-			return enginelog.NoStepsError(result.Engine)
-		}
-		if err := atomicfile.CheckWritable(options.output); err != nil {
-			return err
-		}
+	if options.output != "" && result.Steps == 0 {
+		return enginelog.NoStepsError(result.Engine)
 	}
+	var fitted fit.Result
 	if options.cost != "" {
-		fitted, err := fitWarmups(imported)
-		if err != nil {
+		if fitted, err = fitWarmups(imported); err != nil {
 			return err
 		}
 		result.Warnings = append(result.Warnings, fitted.Warnings...)
-		if err := configfiles.WriteCost(options.cost, &fitted.Model); err != nil {
+		if err := atomicfile.CheckWritable(options.cost); err != nil {
 			return err
 		}
 	}
-	if options.output != "" {
-		if err := configfiles.WriteUsage(options.output, configfiles.Recording{Origin: result.Origin, Runs: imported.Runs, Usage: imported.Usage}); err != nil {
-			return err
-		}
+	// The usage goes first, so that nothing is written if its name is refused.
+	recording := configfiles.Recording{Origin: result.Origin, Runs: imported.Runs, Usage: imported.Usage}
+	if options.output != "" && options.output != "-" {
+		err = configfiles.WriteUsage(options.output, recording)
+	}
+	if err == nil && options.cost != "" {
+		err = configfiles.WriteCost(options.cost, &fitted.Model)
+	}
+	if err != nil {
+		return err
 	}
 	log := newLogger(cmd)
 	for _, warning := range result.Warnings {
 		log.Warn().Msg(warning)
+	}
+	if options.output == "-" {
+		return recording.WriteTable(cmd.OutOrStdout())
 	}
 	return printResult(cmd, result, func(w io.Writer) {
 		if options.output != "" {

@@ -59,6 +59,9 @@ func (o *resultOptions) prepare(cmd *cobra.Command) error {
 
 // checkOutput refuses a path that cannot be written, or that is one of the command's inputs.
 func checkOutput(cmd *cobra.Command, path string) error {
+	if path == "-" {
+		return fmt.Errorf("%s prints its result on standard output: name a file in place of -", cmd.Name())
+	}
 	for _, name := range []string{"trace", "buckets", "cost"} {
 		value, _ := cmd.Flags().GetString(name)
 		if sameFile(value, path) {
