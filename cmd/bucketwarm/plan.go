@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -84,8 +85,8 @@ func (o *planOptions) load(cmd *cobra.Command, path string) (in input, err error
 		return input{}, err
 	}
 	switch {
-	case kind != configfiles.OtherKind && (o.spec.Speed != 0 || o.spec.Rate != 0 || o.spec.Requests != 0):
-		return input{}, fmt.Errorf("%s is not a trace, so its rate and requests cannot be changed", path)
+	case kind != configfiles.OtherKind && !reflect.ValueOf(o.spec).IsZero():
+		return input{}, fmt.Errorf("%s is not a trace, so its rate, requests and lengths cannot be changed: leave those flags out", path)
 	case kind == configfiles.BucketKind:
 		if in, err = loadInput(cmd, o.origin, path, ""); err == nil && in.recording.Usage == nil {
 			err = fmt.Errorf("%s has no %s beside it: calibrate first, or plan from a usage table or a trace", path, configfiles.UsagePath(path))
