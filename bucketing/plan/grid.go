@@ -230,6 +230,9 @@ func (g *grid) plan() (bucketing.Set, []Point, error) {
 	curve := found.curve()
 	chosen := &curve[g.choose(curve)]
 	chosen.layout = g.settle(chosen.layout, g.slowness)
+	if g.shortfall(new(chosen.total()), 0) > 0 && g.MaxPaddingPct == 0 {
+		g.doubts = append(g.doubts, "this plan is forecast to be slower than the default set at some load; a larger budget or a finer alignment would help")
+	}
 
 	points := make([]Point, len(curve))
 	for i, l := range curve {

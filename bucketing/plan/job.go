@@ -17,6 +17,8 @@ type job struct {
 	rules  bucketing.Rules
 	usage  bucketing.Usage
 	pinned bucketing.Set
+	// doubts are the solver's own warnings.
+	doubts []string
 
 	lookupDefault bucketing.Lookup
 	defaultCosts  []float64

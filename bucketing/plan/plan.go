@@ -54,7 +54,7 @@ type Result struct {
 	Curve []Point
 	// KeptPrevious means that Buckets is [Options.Previous].
 	KeptPrevious bool
-	// Warnings say why the usage may not be a good guide.
+	// Warnings say why the usage may not be a good guide, or the plan may be slow.
 	Warnings []string
 }
 
@@ -86,7 +86,7 @@ func Plan(rules bucketing.Rules, usage bucketing.Usage, options Options) (Result
 			result.Buckets, result.KeptPrevious = previous, true
 		}
 	}
-	result.Warnings = warnings(rules, usage, result.Buckets)
+	result.Warnings = append(warnings(rules, usage, result.Buckets), job.doubts...)
 	return result, nil
 }
 

@@ -42,7 +42,11 @@ func TestBudgets(t *testing.T) {
 			t.Fatalf("%s: two graphs gave %v", engine, err)
 		}
 		least, _ := strconv.Atoi(err.Error()[strings.LastIndex(err.Error(), " ")+1:])
-		smallest := mustPlan(t, rules, usage, plan.Options{MaxGraphs: least}).Buckets
+		tight := mustPlan(t, rules, usage, plan.Options{MaxGraphs: least})
+		if engine == gaudi.Name && !strings.Contains(strings.Join(tight.Warnings, "\n"), "slower than the default") {
+			t.Errorf("the smallest set came with the warnings %q", tight.Warnings)
+		}
+		smallest := tight.Buckets
 		if _, err := plan.Plan(rules, usage, plan.Options{MaxGraphs: least - 1}); len(smallest) != least || err == nil {
 			t.Errorf("%s: %d graphs are said to be the least, but gave %d, and one fewer %v", engine, least, len(smallest), err)
 		}
