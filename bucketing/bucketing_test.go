@@ -92,9 +92,18 @@ func TestCheckEqualsPlainEnumeration(t *testing.T) {
 				}
 			}
 		}
+		if _, compiles := rules.Fallback(bucketing.DecodeShape(1, 1)); !compiles {
+			reached = loaded
+		}
 		if got.Covered != covered || got.WorstSlowdown != worst || !slices.Equal(got.Unreachable, loaded.Without(bucketing.NewSet(reached...))) {
 			t.Fatalf("%s, %v: got %+v, want covered %v and slowdown %v", rules.Engine(), loaded, got, covered, worst)
 		}
+	}
+}
+
+func TestSafeForgivesRounding(t *testing.T) {
+	if safety := (bucketing.Safety{Covered: true, WorstSlowdown: math.Nextafter(1.5, 2)}); !safety.Safe(1.5) || safety.Safe(1.499) {
+		t.Error("want it safe at 1.5 and no lower")
 	}
 }
 

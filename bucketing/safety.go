@@ -15,14 +15,15 @@ type Safety struct {
 	// default set, and Slowest is such a shape.
 	WorstSlowdown float64 `json:"worst_slowdown"`
 	Slowest       Shape   `json:"slowest_shape,omitzero"`
-	// Unreachable are the buckets that no admissible shape runs in. They waste warmup time, but
+	// Unreachable are the buckets that no step can run in. They waste warmup time, but
 	// are not unsafe.
 	Unreachable Set `json:"unreachable"`
 }
 
 // Safe reports whether the set is covered, has no problems and keeps within maxSlowdown.
 func (s Safety) Safe(maxSlowdown float64) bool {
-	return s.Covered && len(s.Problems) == 0 && s.WorstSlowdown <= maxSlowdown
+	const rounding = 1 + 1e-12
+	return s.Covered && len(s.Problems) == 0 && s.WorstSlowdown <= maxSlowdown*rounding
 }
 
 // Check looks up every admissible shape in the set that the engine loads from buckets.
@@ -56,7 +57,8 @@ func Check(rules Rules, cost Cost, buckets Set) Safety {
 	result.Uncovered = mergeGaps(result.Uncovered)
 	result.Covered = len(result.Uncovered) == 0
 	for i, bucket := range loaded {
-		if !reached[i] {
+		// An engine that can do without a graph also runs steps past the admissible ones.
+		if _, compiles := rules.Fallback(bucket); !reached[i] && compiles {
 			result.Unreachable = append(result.Unreachable, bucket)
 		}
 	}

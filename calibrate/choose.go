@@ -111,12 +111,9 @@ func (c Config) asListed(listed bucketing.Set, safety bucketing.Safety) plan.Com
 		}
 	}
 	for _, bucket := range safety.Unreachable {
-		// An engine that can run without a graph also runs shapes past the admissible ones.
-		if _, compiles := c.Rules.Fallback(bucket); compiles {
-			kept.Buckets = kept.Buckets.Without(bucketing.Set{bucket})
-			kept.Skipped = append(kept.Skipped, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it"})
-		}
+		kept.Skipped = append(kept.Skipped, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it"})
 	}
+	kept.Buckets = kept.Buckets.Without(safety.Unreachable)
 	if !safety.Covered {
 		c.Log.Warn().Msgf("BUCKETWARM_COVER=false leaves shapes without a bucket, such as %v", safety.Uncovered[0])
 	}

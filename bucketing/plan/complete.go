@@ -17,6 +17,9 @@ type Completion struct {
 	Skipped []bucketing.Problem
 }
 
+// maxGiven is above the largest default set under any real limits.
+const maxGiven = 50_000
+
 // Complete keeps what the engine can use of buckets, and adds the fewest that make the set safe.
 // Of the options it uses Cost, MaxSlowdown and Align. For rules of your own that are not
 // [GridRules], it adds buckets of their default set, which may be more than the fewest.
@@ -27,6 +30,9 @@ func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Co
 	job, err := newJob(rules, bucketing.Usage{}, Options{Cost: options.Cost, MaxSlowdown: options.MaxSlowdown, Align: options.Align})
 	if err != nil {
 		return Completion{}, err
+	}
+	if len(buckets) > maxGiven {
+		return Completion{}, fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm", len(buckets), maxGiven)
 	}
 	loaded, problems := rules.Load(buckets)
 	set := job.reachable(job.warmable(loaded))
@@ -78,11 +84,7 @@ func (j *job) warmable(loaded bucketing.Set) bucketing.Set {
 	return kept
 }
 
-// reachable leaves out the buckets that no step can run in. On a CUDA engine that is none, since
-// steps past the admissible ones use a graph if they have one.
+// reachable leaves out the buckets that no step can run in.
 func (j *job) reachable(set bucketing.Set) bucketing.Set {
-	if j.capturesGraphs() {
-		return set
-	}
 	return set.Without(bucketing.Check(j.rules, j.Cost, set).Unreachable)
 }

@@ -123,7 +123,7 @@ func (j *job) admit(graphs int, least footprint) error {
 // verify checks a solver's answer by the engine's own rules.
 func (j *job) verify(set bucketing.Set) error {
 	safety := bucketing.Check(j.rules, j.Cost, set)
-	if !safety.Safe(j.MaxSlowdown * (1 + 1e-12)) {
+	if !safety.Safe(j.MaxSlowdown) {
 		return fmt.Errorf("%w: the best found has %d uncovered regions, problems %v and a slowdown of %.2f at %v",
 			ErrNoSafeSet, len(safety.Uncovered), safety.Problems, safety.WorstSlowdown, safety.Slowest)
 	}

@@ -230,20 +230,20 @@ func (ls *lists) complete() (bucketing.Set, error) {
 	return pairs[0].set(), nil
 }
 
-// maxListLength bounds the work for a budget that is no real limit.
-const maxListLength = 512
+// maxListLength bounds the work. No engine's usual list is half as long.
+const maxListLength = 256
 
 // plan takes the fewest graphs that come within a hair of the least time that the budget allows.
 func (ls *lists) plan() (bucketing.Set, []Point, error) {
 	const hair = 1e-3
-	graphs, sizes := cmp.Or(ls.MaxGraphs, maxListLength), maxListLength
+	graphs, sizes := cmp.Or(ls.MaxGraphs, math.MaxInt), math.MaxInt
 	if !ls.spendsBudget() && ls.MaxPaddingPct == 0 {
 		graphs, sizes = len(ls.rules.Default()), 0
 		for _, l := range ls.parts {
 			sizes += len(l.sizesOf(ls.rules.Default()))
 		}
 	}
-	pairs, err := ls.pairs(min(graphs, sizes))
+	pairs, err := ls.pairs(min(graphs, sizes, maxListLength))
 	if err != nil {
 		return nil, nil, err
 	}
