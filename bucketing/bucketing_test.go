@@ -145,7 +145,11 @@ func TestRangesExpandAsPR345Does(t *testing.T) {
 
 	// The counts are those in the pull request's own log.
 	limits := bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 4096, BlockSize: 128}
-	ranges := bucketing.DefaultRanges(limits)
+	batch := bucketing.Range{Min: 1, Step: 32, Max: 64}
+	ranges := bucketing.Ranges{
+		PromptBatch: batch, PromptQuery: bucketing.Range{Min: 128, Step: 128, Max: 1024},
+		DecodeBatch: batch, DecodeBlocks: bucketing.Range{Min: 128, Step: 128, Max: 2048},
+	}
 	set, err := ranges.Buckets(limits)
 	if err != nil || len(set.Phase(bucketing.Prefill)) != 31 || len(set.Phase(bucketing.Decode)) != 112 {
 		t.Errorf("got %d prefill and %d decode buckets, %v", len(set.Phase(bucketing.Prefill)), len(set.Phase(bucketing.Decode)), err)

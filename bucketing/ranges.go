@@ -45,24 +45,12 @@ func (r Range) String() string {
 	return fmt.Sprintf("{min: %d, step: %d, max: %d}", r.Min, r.Step, r.Max)
 }
 
-// Ranges are the four ranges of a file's bucket_cfg.
+// Ranges are the four ranges of a file's bucket_cfg, which comes from HabanaAI/vllm-fork PR 345.
 type Ranges struct {
 	PromptBatch  Range `json:"prompt_bs_bucket_cfg"`
 	PromptQuery  Range `json:"prompt_seq_bucket_cfg"`
 	DecodeBatch  Range `json:"decode_bs_bucket_cfg"`
 	DecodeBlocks Range `json:"decode_block_bucket_cfg"`
-}
-
-// DefaultRanges are the ranges that HabanaAI/vllm-fork PR 345 starts from.
-func DefaultRanges(limits Limits) Ranges {
-	seqs, block := limits.MaxNumSeqs, limits.BlockSize
-	batch := Range{1, min(seqs, 32), min(seqs, 64)}
-	return Ranges{
-		PromptBatch:  batch,
-		PromptQuery:  Range{block, block, max(block, 1024)},
-		DecodeBatch:  batch,
-		DecodeBlocks: Range{block, block, max(block, seqs*2048/block)},
-	}
 }
 
 // Buckets expands r as PR 345 does. It leaves out prefills with more tokens than a step may have,

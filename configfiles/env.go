@@ -35,7 +35,7 @@ type Env struct {
 	SkipWarmup bool
 	// Defaults holds VLLM_BUCKETING_STRATEGY and the range overrides.
 	Defaults gaudi.Defaults
-	// GraphReservedMem is VLLM_GRAPH_RESERVED_MEM: the share of free memory for graphs, 0.1 by default.
+	// GraphReservedMem is VLLM_GRAPH_RESERVED_MEM: the share of the device's memory for graphs, 0.1 by default.
 	GraphReservedMem float64
 	// GraphPromptRatio is VLLM_GRAPH_PROMPT_RATIO: prefill's share of that, 0.3 by default.
 	GraphPromptRatio float64

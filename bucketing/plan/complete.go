@@ -17,8 +17,8 @@ type Completion struct {
 	Skipped []bucketing.Problem
 }
 
-// maxGiven is above the largest default set under any real limits.
-const maxGiven = 50_000
+// maxGiven is a hundred times a usual default set.
+const maxGiven = 20_000
 
 // Complete keeps what the engine can use of buckets, and adds the fewest that make the set safe.
 // Of the options it uses Cost, MaxSlowdown and Align. For rules of your own that are not

@@ -16,6 +16,7 @@ type front struct {
 	area    int // their sum
 	// served is how many strips from the first on are served to the top.
 	served int
+	rows   int // the last strip that is served at all
 }
 
 const (
@@ -25,8 +26,8 @@ const (
 )
 
 func (f *front) dominates(other *front) bool {
-	for i, height := range f.heights {
-		if height < other.heights[i] {
+	for i := f.served + 1; i <= other.rows; i++ {
+		if f.heights[i] < other.heights[i] {
 			return false
 		}
 	}
@@ -158,8 +159,9 @@ func (p *plane) reach(f *front, rows []int32, y, limit, closing int32, pinned bo
 // extend is f with a row whose last bucket is the last of points. A strip with nothing admissible
 // left above it counts as served to the top.
 func (p *plane) extend(f *front, rows []int32, points []point, price int) *front {
-	next := &front{points: points, price: price, heights: slices.Clone(f.heights)}
-	for i := 1; i < len(rows); i++ {
+	next := &front{points: points, price: price, heights: slices.Clone(f.heights), served: f.served, rows: len(rows) - 1}
+	next.area = f.served * int(p.lastY())
+	for i := f.served + 1; i < len(rows); i++ {
 		height := max(f.heights[i], points[len(points)-1].y)
 		if p.count(patch{rows[i-1], height, rows[i], p.lastY()}) == 0 {
 			height = p.lastY()

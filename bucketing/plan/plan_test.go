@@ -99,6 +99,17 @@ func TestPlanRefusesWhatItCannotUse(t *testing.T) {
 	}
 }
 
+func TestCompleteRefusesAHugeSet(t *testing.T) {
+	sizes := bucketing.Range{Min: 1, Step: 1, Max: 200}.Sizes()
+	huge, err := bucketing.Product(bucketing.Decode, sizes, []int{1}, sizes)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := plan.Complete(newRules(t, "builtin", bucketing.Limits{}), huge, plan.Options{}); err == nil || !strings.Contains(err.Error(), "over the limit") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestOtherRulesAreCompletedFromTheirDefaults(t *testing.T) {
 	inner := newRules(t, "builtin", gaudiLimits(8, 512, 1024, 100))
 	rules := struct{ bucketing.Rules }{inner}

@@ -62,7 +62,7 @@ and a second run adds to it. The exit code is 1 if a measured request failed.`,
 	flags.BoolVar(&o.Compare, "compare", false, "also measure the engine's default buckets")
 	flags.BoolVar(&o.UsedOnly, "used-only", false, "keep the buckets that ran, made safe, and do not plan")
 	flags.Var((*count)(&o.MaxGraphs), "max-graphs", "plan the fastest set of at most this many graphs")
-	flags.StringVar(&o.CostPath, "cost", "", "cost `FILE` to plan with (default: fitted to the timed steps on xla, else the reference cost)")
+	flags.StringVar(&o.CostPath, "cost", "", "cost `FILE` to plan with (default: fitted to the timed steps on xla, else NAME.cost.yaml if it exists, else the reference cost)")
 	flags.StringVar(&o.SaveCostPath, "save-cost", "", "`FILE` for the fitted cost (default: NAME.cost.yaml beside the bucket file)")
 	addEngineFlag(cmd, &o.engine)
 	addDecoderFlags(cmd, &o.decoder)

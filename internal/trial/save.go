@@ -1,7 +1,10 @@
 package trial
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"os"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
@@ -63,19 +66,22 @@ func (t *trial) fits(timed *timings) bool {
 	return t.CostPath == "" && timed != nil && !timed.info.Interprets
 }
 
-func (t *trial) chooseCost(recording *run, result *Result) (err error) {
+func (t *trial) chooseCost(recording *run, result *Result) error {
 	blockSize := recording.Status().Rules.Limits().BlockSize
 	t.cost = bucketing.ReferenceCost(blockSize)
 	timed := timingsOf(recording)
 	if timed != nil {
 		result.Device, result.NoCompileCost = timed.info.Name, timed.info.Interprets
 	}
-	if t.CostPath != "" {
-		t.cost, err = configfiles.ReadCost(t.CostPath, blockSize)
-		return err
-	}
 	if !t.fits(timed) {
-		return nil
+		// A cost that an earlier trial saved is what the file will be judged by, so plan by it too.
+		cost, err := configfiles.ReadCost(cmp.Or(t.CostPath, t.SaveCostPath), blockSize)
+		if err == nil {
+			t.cost = cost
+		} else if t.CostPath == "" && errors.Is(err, os.ErrNotExist) {
+			return nil
+		}
+		return err
 	}
 	traffic, _ := recording.Recording()
 	fitted, err := fit.Fit(timed.measurements(fit.Group{Model: traffic.Model, Device: timed.info.Name}, blockSize))

@@ -138,19 +138,6 @@ func openTrace(path string) (trace, error) {
 	return trace{rows, file}, nil
 }
 
-// IsTrace reports whether path starts like a trace: with a trace's columns, or a trace's record.
-func IsTrace(path string) bool {
-	t, err := openTrace(path)
-	if err != nil {
-		return false
-	}
-	_, ok := t.rowReader.(*tableRows)
-	if !ok {
-		_, ok = t.next()
-	}
-	return t.Close() == nil && ok
-}
-
 // sinceEpoch converts a number of units to a time.
 func sinceEpoch(value float64, unit time.Duration) (time.Duration, error) {
 	nanos := math.Round(value * float64(unit))

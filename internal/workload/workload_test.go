@@ -66,7 +66,7 @@ func TestFormatsReadAlike(t *testing.T) {
 		for i := range got {
 			got[i].PrefixTokens = 0
 		}
-		if diff := cmp.Diff(want, got); diff != "" || err != nil || !IsTrace(path) {
+		if diff := cmp.Diff(want, got); diff != "" || err != nil {
 			t.Errorf("%s: %v %s", name, err, diff)
 		}
 	}
@@ -114,7 +114,7 @@ func TestFaultsNameLineAndCause(t *testing.T) {
 		}
 	}
 	for _, text := range []string{"phase,batch_size,query_len,blocks,count\n", "version: 1\n", `{"version":1}`, ""} {
-		if IsTrace(saved(t, text)) {
+		if _, err := New(Spec{Trace: saved(t, text), Rate: 1}).Load(); err == nil {
 			t.Errorf("%q is taken for a trace", text)
 		}
 	}
