@@ -40,6 +40,10 @@ const (
 	fineHeat    = 0.5
 )
 
+// manyGraphs is where a plan stops growing unless it is asked for more, and where a completion is
+// no longer worth refining. Every step of the search takes time in proportion to the graphs.
+const manyGraphs = 512
+
 // A grid plans for an engine whose buckets have two dimensions.
 type grid struct {
 	*job
@@ -199,6 +203,9 @@ func (g *grid) complete() (bucketing.Set, error) {
 	if err != nil {
 		return nil, err
 	}
+	if l.graphs() > manyGraphs {
+		return l.set(), nil
+	}
 	goal := func(total *score) float64 { return g.ratio(total, recorded) + g.ratio(total, anywhere) }
 	return g.settle(g.polish(l, goal, 0.002, effort(roughSteps, l)), goal).set(), nil
 }
@@ -272,7 +279,7 @@ func (g *grid) ascend(l layout) frontier {
 	found := frontier{}
 	value := g.slowness(new(l.total()))
 	found.offer(l, value)
-	for last := cmp.Or(g.MaxGraphs, math.MaxInt); ; {
+	for last := cmp.Or(g.MaxGraphs, manyGraphs); ; {
 		if g.enough(l) {
 			last = min(last, l.graphs()+l.graphs()/4)
 		}
