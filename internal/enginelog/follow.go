@@ -81,7 +81,8 @@ func (f *Follower) Read(facts Facts, ended bool) (bucketing.Usage, error) {
 	for name, file := range f.files {
 		errs = append(errs, f.catchUp(filepath.Join(f.dir, name), file))
 		// The file lags behind the log, so it may yet have to show the end of a warmup that ran.
-		if file.profile.Warmed || !facts.WarmupRan && (facts.Ready || ended && facts.WarmupSkipped) {
+		// It can also be ahead, and its steps must wait for the limits that the log gives.
+		if file.profile.Warmed && (facts.Ready || facts.WarmupRan || ended) || !facts.WarmupRan && (facts.Ready || ended && facts.WarmupSkipped) {
 			steps := file.profile.TakeUsage()
 			if leads, named := facts.Profilers[name]; leads || !named && !f.repeats(name) {
 				usage.Add(steps)

@@ -112,6 +112,23 @@ func TestPaddedBlocksStandInWhereRealOnesAreNotReported(t *testing.T) {
 	}
 }
 
+func TestFollowerHoldsStepsWhileTheLogLags(t *testing.T) {
+	dir := t.TempDir()
+	follower := NewFollower(dir, true, bucketing.Limits{})
+	if err := os.WriteFile(filepath.Join(dir, "server_events_a.json"), []byte(sample(t, "server_events_warmed.json")), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	facts := Facts{Profilers: map[string]bool{"server_events_a.json": true}}
+	early, errEarly := follower.Read(facts, false)
+	facts.WarmupRan = true
+	late, errLate := follower.Read(facts, false)
+	if err := cmp.Or(errEarly, errLate, follower.Close()); err != nil {
+		t.Fatal(err)
+	}
+	same(t, "before the log gives the limits", early, nil)
+	same(t, "after", late, truth(t, "server_events_warmed"))
+}
+
 func TestFollowerBoundsTheDiskAndLosesNothing(t *testing.T) {
 	dir, text := t.TempDir(), sample(t, "server_events_warmed.json")
 	write := func(name, text string) {

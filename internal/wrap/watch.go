@@ -104,7 +104,7 @@ func (w *watcher) look(ended bool) {
 	if w.profiles != nil {
 		facts.Limits = facts.Limits.Or(w.profiles.Limits())
 	}
-	if w.run.engine.Name != "" && (facts.Ready || len(usage) > 0) && (!w.checked || w.Rules == nil && len(usage) > 0) {
+	if w.run.engine.Name != "" && (facts.Ready || len(usage) > 0) && (!w.checked || w.Rules == nil) {
 		w.settle(facts)
 	}
 	for shape, count := range usage {
