@@ -27,7 +27,7 @@ func Write(path string, data []byte) error {
 // WriteFunc is [Write] for content that fill streams to a buffered writer.
 func WriteFunc(path string, fill func(io.Writer) error) error {
 	if isStream(path) {
-		stream, err := os.OpenFile(path, os.O_WRONLY, 0)
+		stream, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND, 0)
 		if err != nil {
 			return explain(path, err)
 		}
@@ -125,7 +125,11 @@ func resolve(path string) (string, error) {
 	return "", syscall.ELOOP
 }
 
+// isStream also holds for a descriptor that leads to a regular file, which the shell may be appending to.
 func isStream(path string) bool {
+	if path == "/dev/stdout" || path == "/dev/stderr" || filepath.Dir(path) == "/dev/fd" {
+		return true
+	}
 	info, err := os.Stat(path)
 	return err == nil && info.Mode()&(fs.ModeCharDevice|fs.ModeNamedPipe) != 0
 }

@@ -3,6 +3,7 @@ package atomicfile
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -100,5 +101,19 @@ func TestLockedExcludesOthersUntilItReturns(t *testing.T) {
 	}))
 	if err := Locked(t.Context(), path, func() error { return io.EOF }); !errors.Is(err, io.EOF) {
 		t.Errorf("the next lock gave %v, want the update's error", err)
+	}
+}
+
+func TestADescriptorIsAppendedToAndNotReplaced(t *testing.T) {
+	file, err := os.Create(filepath.Join(t.TempDir(), "log"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, err = file.WriteString("old ")
+	if err := errors.Join(err, Write(fmt.Sprint("/dev/fd/", file.Fd()), []byte("new")), file.Close()); err != nil {
+		t.Fatal(err)
+	}
+	if got, err := os.ReadFile(file.Name()); string(got) != "old new" {
+		t.Errorf("got %q, %v", got, err)
 	}
 }
