@@ -13,6 +13,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/scheduler"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 func TestRecorderCountsAnyValidShape(t *testing.T) {
@@ -22,7 +23,7 @@ func TestRecorderCountsAnyValidShape(t *testing.T) {
 			Query: rapid.IntRange(1, bucketing.MaxQuery+1).Draw(t, "query"), Blocks: rapid.IntRange(-1, bucketing.MaxBlocks+1).Draw(t, "blocks"),
 		}
 	})
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var recorder Recorder
 		want := bucketing.Usage{}
 		for _, shape := range rapid.SliceOf(shapes).Draw(t, "shapes") {

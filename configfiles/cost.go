@@ -31,7 +31,7 @@ const (
 
 type costDocument struct {
 	Version int         `yaml:"version"`
-	Name    string      `yaml:"name,omitempty"`
+	Name    freeText    `yaml:"name,omitempty"`
 	Step    *phaseLists `yaml:"step_ms"`
 	Compile *phaseLists `yaml:"compile_seconds,omitempty"`
 	Memory  *phaseLists `yaml:"memory_bytes,omitempty"`
@@ -50,7 +50,7 @@ func ReadCost(path string, blockSize int) (*bucketing.CostModel, error) {
 
 // WriteCost replaces the cost file at path. It refuses a model that [ReadCost] would.
 func WriteCost(path string, model *bucketing.CostModel) error {
-	data, err := marshal(costDocument{formatVersion, model.Name, termsOf(model.Step), termsOf(model.Compile), termsOf(model.Memory)})
+	data, err := marshal(costDocument{formatVersion, freeText(model.Name), termsOf(model.Step), termsOf(model.Compile), termsOf(model.Memory)})
 	if err != nil {
 		return fmt.Errorf("write %s: %w", path, err)
 	}

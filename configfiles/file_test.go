@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
 )
 
@@ -130,7 +131,7 @@ var anyShape = rapid.Custom(func(t *rapid.T) bucketing.Shape {
 })
 
 var anyOrigin = rapid.Custom(func(t *rapid.T) (origin Origin) {
-	origin.Model = rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{"null", "010", "a: [b", "~", " x "})).Draw(t, "model")
+	origin.Model = rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{"null", "010", "a: [b", "~", " x ", "\n", "\n\ta\n"})).Draw(t, "model")
 	origin.Limits.ContiguousPA = rapid.Bool().Draw(t, "contiguous")
 	for _, field := range origin.Limits.Fields() {
 		*field.Value = rapid.IntRange(0, field.Max).Draw(t, field.Name)
@@ -140,7 +141,7 @@ var anyOrigin = rapid.Custom(func(t *rapid.T) (origin Origin) {
 
 func TestAnyFileSurvivesEveryFormat(t *testing.T) {
 	dir := t.TempDir()
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		buckets := rapid.SliceOfN(anyShape, 1, 20).Draw(t, "buckets")
 		roundTrip(t, dir, File{Origin: anyOrigin.Draw(t, "origin"), Planned: rapid.Bool().Draw(t, "planned"),
 			Buckets: bucketing.NewSet(buckets...), ForSafety: buckets[:1]})

@@ -9,6 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 // snapshots makes an input from pairs of a run and how far it has got. Every run repeats one shape,
@@ -58,7 +59,7 @@ func TestMergeCountsARunOnce(t *testing.T) {
 
 func TestMergeIsExactOrRefuses(t *testing.T) {
 	someRuns := rapid.MapOfN(rapid.SampledFrom([]string{"a", "b", "c"}), rapid.Int64Range(1, 4), 1, 2)
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		var inputs []Input[Recording]
 		latest := map[string]int64{}
 		for _, runs := range rapid.SliceOfN(someRuns, 1, 5).Draw(t, "inputs") {
@@ -94,7 +95,7 @@ func TestUniteKeepsABucketThatRanAnywhere(t *testing.T) {
 }
 
 func TestAnyRecordingSurvivesHTTP(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		want := NewRecording(anyOrigin.Draw(t, "origin"), NewRunID(), rapid.MapOf(anyShape, rapid.Int64Range(1, 1<<40)).Draw(t, "usage"))
 		var body bytes.Buffer
 		must(t, want.WriteTable(&body))

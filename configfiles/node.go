@@ -231,3 +231,14 @@ func marshal[T any](document T) ([]byte, error) {
 	err := errors.Join(encoder.Encode(document), encoder.Close())
 	return out.Bytes(), err
 }
+
+// freeText is a user's text. With a line break it is quoted, since yaml.v3's block style can lose one.
+type freeText string
+
+// MarshalYAML implements [yaml.Marshaler].
+func (t freeText) MarshalYAML() (any, error) {
+	if strings.ContainsAny(string(t), "\n\u0085\u2028\u2029") {
+		return &yaml.Node{Kind: yaml.ScalarNode, Style: yaml.DoubleQuotedStyle, Value: string(t)}, nil
+	}
+	return string(t), nil
+}

@@ -82,7 +82,7 @@ func (o Origin) document() document {
 	if o.Limits.ContiguousPA {
 		limits.add("contiguous_pa", plain("true"))
 	}
-	return document{Version: formatVersion, Engine: o.Engine, Model: o.Model, Limits: limits.node()}
+	return document{Version: formatVersion, Engine: o.Engine, Model: freeText(o.Model), Limits: limits.node()}
 }
 
 // originPath names the file that holds what the table or text file at path has no place for.

@@ -13,7 +13,7 @@ import (
 type document struct {
 	Version   int              `yaml:"version"`
 	Engine    string           `yaml:"engine,omitempty"`
-	Model     string           `yaml:"model,omitempty"`
+	Model     freeText         `yaml:"model,omitempty"`
 	Limits    *yaml.Node       `yaml:"limits,omitempty"`
 	Planned   bool             `yaml:"planned,omitempty"`
 	Ranges    *yaml.Node       `yaml:"bucket_cfg,omitempty"`

@@ -19,6 +19,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/device"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
@@ -248,7 +249,7 @@ func TestBudget(t *testing.T) {
 
 func TestAnyBudgetThatHoldsTheCoverLeavesNothingToCompile(t *testing.T) {
 	size := func(b shape) int64 { return int64(100 + b.Batch*b.Query + b.Blocks) }
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		buckets := rapid.SliceOfNDistinct(rapid.SampledFrom(rules.Default()), 1, 40, rapid.ID).Draw(t, "buckets")
 		budget := rapid.Int64Range(0, 20000).Draw(t, "spare")
 		for _, b := range buckets {

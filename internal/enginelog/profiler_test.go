@@ -16,6 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 func truth(t *testing.T, name string) bucketing.Usage {
@@ -35,7 +36,7 @@ func truth(t *testing.T, name string) bucketing.Usage {
 
 func TestProfileEqualsTheTruthHoweverItIsCut(t *testing.T) {
 	text, want := []byte(sample(t, "server_events_warmed.json")), truth(t, "server_events_warmed")
-	rapid.Check(t, func(r *rapid.T) {
+	seeded.Check(t, func(r *rapid.T) {
 		profile := NewProfile(bucketing.Limits{})
 		for chunk := range slices.Chunk(text, rapid.IntRange(1, 5000).Draw(r, "chunk")) {
 			_, _ = profile.Write(chunk)
@@ -55,7 +56,7 @@ func TestProfileEqualsTheTruthHoweverItIsCut(t *testing.T) {
 func TestATornProfileInventsNoShape(t *testing.T) {
 	text := sample(t, "server_events_warmed.json")
 	traffic, want := text[strings.Index(text, `"warmup"`):], truth(t, "server_events_warmed")
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		from := rapid.IntRange(0, len(traffic)).Draw(t, "from")
 		profile := NewProfile(bucketing.Limits{})
 		_, _ = profile.Write([]byte(traffic[from:rapid.IntRange(from, len(traffic)).Draw(t, "to")]))

@@ -13,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 // truth is a made-up device that is nothing like the reference.
@@ -175,7 +176,7 @@ var anyMeasurement = rapid.Custom(func(t *rapid.T) Measurement {
 })
 
 func TestAnyMeasurementsGiveAValidModel(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		measurements := rapid.SliceOfN(anyMeasurement, 1, 25).Draw(t, "measurements")
 		fit := rapid.SampledFrom([]func([]Measurement) (Result, error){Fit, DistServe}).Draw(t, "fit")
 		result, err := fit(measurements)

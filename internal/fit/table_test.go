@@ -10,6 +10,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/table"
 )
 
@@ -23,7 +24,7 @@ func read(text string) ([]Measurement, error) {
 
 func TestTableRoundTrips(t *testing.T) {
 	names := rapid.SampledFrom([]string{"", "llama", `a,"b"`, "=1+1", "'quoted", "-x", "模型"})
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		want := rapid.SliceOf(anyMeasurement).Draw(t, "measurements")
 		for i := range want {
 			want[i].Group = Group{names.Draw(t, "model"), names.Draw(t, "device"), i % 3}

@@ -8,13 +8,15 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 func hideSteps(line []byte) bool { return bytes.HasPrefix(line, []byte("step")) }
 
 func TestOnlyHiddenLinesAreLeftOutHoweverTheTextIsCut(t *testing.T) {
 	whole := regexp.MustCompile(`[^\r\n]*(\r\n|\r|\n|$)`)
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		text := strings.Join(rapid.SliceOf(rapid.SampledFrom([]string{"step", "x", "\n", "\r", "\r\n", "\xff\x00"})).Draw(t, "text"), "")
 		var want string
 		for _, line := range whole.FindAllString(text, -1) {

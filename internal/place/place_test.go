@@ -13,6 +13,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -146,7 +147,7 @@ func TestEachInstanceRunsItsOwnAdmissibleShapes(t *testing.T) {
 }
 
 func TestCandidatesFitTheClusterAndTheModel(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		c := Cluster{Nodes: rapid.IntRange(1, 6).Draw(t, "nodes"), DevicesPerNode: rapid.IntRange(1, 8).Draw(t, "devices")}
 		m := Model{Layers: rapid.IntRange(1, 80).Draw(t, "layers"), KVHeads: rapid.IntRange(1, 8).Draw(t, "kv heads")}
 		m.Heads = m.KVHeads * rapid.IntRange(1, 8).Draw(t, "group")

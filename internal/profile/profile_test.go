@@ -21,6 +21,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/fit"
 	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -165,7 +166,7 @@ func TestServerTellsFailuresApart(t *testing.T) {
 }
 
 func TestGridKeepsWithinTheLimits(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		size := func(name string, most int) int { return rapid.IntRange(1, most).Draw(t, name) }
 		limits := bucketing.Limits{
 			MaxNumSeqs: size("seqs", 300), MaxNumBatchedTokens: size("tokens", 9000), MaxModelLen: size("length", 40000),

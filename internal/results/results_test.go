@@ -15,6 +15,7 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/workload"
 )
 
@@ -53,7 +54,7 @@ func TestSummaryHasTheKeysOfVLLM(t *testing.T) {
 }
 
 func TestPercentilesAreWithinABin(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		samples := rapid.SliceOfN(rapid.Int64Range(0, 1e13), 1, 300).Draw(t, "samples")
 		var h histogram
 		for _, sample := range samples {

@@ -15,6 +15,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
 )
 
@@ -111,7 +112,7 @@ func TestMatchesVLLMStepForStep(t *testing.T) {
 // A model of the cache is written as steps run, so a block that is lost, handed out twice or
 // shared by mistake shows as a wrong token in some sequence's context.
 func TestEverySequenceFinishesAndReadsItsOwnContext(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		number := func(least, most int) int { return rapid.IntRange(least, most).Draw(t, "n") }
 		l := bucketing.Limits{MaxNumSeqs: number(1, 6), MaxNumBatchedTokens: number(1, 40), MaxModelLen: 40, BlockSize: 4, KVBlocks: number(11, 30)}
 		s := started(Config{l, rapid.SampledFrom([]Policy{Chunked, Greedy, PrefillFirst}).Draw(t, "policy")})

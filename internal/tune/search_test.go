@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/bucketwarm/bucketwarm/internal/seeded"
 )
 
 // curve is an engine with blocks of 16 tokens, which fails in the given way where it has none.
@@ -83,7 +85,7 @@ func TestFiguresLines(t *testing.T) {
 }
 
 func TestAnyCurveEndsOnAValueThatWorks(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
+	seeded.Check(t, func(t *rapid.T) {
 		random := rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), 0))
 		result, err := Search(t.Context(), curve(Crashed, func(seqs int) int { return random.IntN(2000) - min(seqs-2, 500) }), Goal{})
 		if err != nil || result.KVBlocks < result.MaxNumSeqs || result.Probes > 100 {
