@@ -12,8 +12,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/scheduler"
-	"github.com/bucketwarm/bucketwarm/internal/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 )
 
 func TestRecorderCountsAnyValidShape(t *testing.T) {

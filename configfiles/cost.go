@@ -12,7 +12,7 @@ import (
 	"gopkg.in/yaml.v3"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 var featureNames = []string{

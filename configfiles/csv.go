@@ -7,7 +7,7 @@ import (
 	"github.com/gocarina/gocsv"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 var bucketTable = table.Options{MaxBytes: maxBucketBytes, Headers: []table.Header{

@@ -12,7 +12,7 @@ import (
 	"github.com/kelseyhightower/envconfig"
 
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 

@@ -14,7 +14,7 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // The most text that a file may hold. YAML takes a hundred times its size to parse.

@@ -13,8 +13,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/seeded"
-	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
 var (

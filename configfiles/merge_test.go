@@ -9,7 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 )
 
 // snapshots makes an input from pairs of a run and how far it has got. Every run repeats one shape,

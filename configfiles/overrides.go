@@ -5,7 +5,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // phaseVariables are VLLM_<phase>_{BS,SEQ,QUERY,CTX,BLOCK}_BUCKET_{MIN,STEP,MAX}.

@@ -6,7 +6,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 )
 
 // output is the next content of a file. Nil data removes the file.

@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 )
 
 // Store adds one run's traffic to the files on disk. Any number of stores, in any number of

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // Recording is a usage table with what is known of where it came from. On disk the table stays

@@ -19,7 +19,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/device"
-	"github.com/bucketwarm/bucketwarm/internal/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 

@@ -11,9 +11,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
-	"github.com/bucketwarm/bucketwarm/internal/simulate"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/simulate"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 // A trial plans on the first half of a public trace and is judged on the second.

@@ -14,10 +14,10 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 // progressInterval is how often progress is logged where no bar can be drawn.

@@ -22,8 +22,8 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
 // benchLengths has 3,390 prompt tokens and 73 output tokens.

@@ -18,8 +18,8 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/decoder/cpu"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder/cpu"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
 	"github.com/bucketwarm/bucketwarm/internal/trial"
 )

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 // fitted is one cost model, and where it went.

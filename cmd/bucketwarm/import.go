@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 type importOptions struct {

@@ -15,7 +15,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 // addCostFlag offers the choice that [loadCost] makes.

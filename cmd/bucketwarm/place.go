@@ -16,9 +16,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/place"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/place"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 type placeOptions struct {

@@ -16,10 +16,10 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/simulate"
-	"github.com/bucketwarm/bucketwarm/internal/table"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/simulate"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 type planOptions struct {

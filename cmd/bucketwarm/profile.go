@@ -18,12 +18,12 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
-	"github.com/bucketwarm/bucketwarm/internal/profile"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
-	"github.com/bucketwarm/bucketwarm/internal/server"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/profile"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
 )
 
 type profileOptions struct {

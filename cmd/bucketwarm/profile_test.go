@@ -12,9 +12,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/server"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 func TestProfileMeasuresAServerFromOutside(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/report"
-	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
 type reportResult struct {

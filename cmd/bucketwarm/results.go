@@ -13,9 +13,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
 // resultOptions are how bench and simulate sum up a run and where they save it.

@@ -19,8 +19,8 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/supervisor"
 	"github.com/bucketwarm/bucketwarm/internal/wrap"
+	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
 var (

@@ -17,7 +17,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
 // wrapped is bucketwarm run as a process, in a folder of its own.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/bucketwarm/bucketwarm/internal/standin"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/standin"
 )
 
 var update = flag.Bool("update", false, "rewrite the expected output in the scripts")

@@ -16,9 +16,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
-	"github.com/bucketwarm/bucketwarm/internal/server"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 

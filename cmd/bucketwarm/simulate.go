@@ -11,9 +11,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/simulate"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/simulate"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 type simulateOptions struct {

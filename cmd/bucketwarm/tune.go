@@ -9,7 +9,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/tune"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/tune"
 )
 
 func newTuneCommand() *cobra.Command {

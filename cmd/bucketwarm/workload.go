@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 // flagAliases maps the names in `vllm bench serve` to ours.

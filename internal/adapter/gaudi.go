@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 )
 
 // GaudiEnv are the settings that make vllm-gaudi warm the buckets in a .txt file. Sliced attention

@@ -15,7 +15,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
-	"github.com/bucketwarm/bucketwarm/internal/supervisor"
+	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/internal/lines"
-	"github.com/bucketwarm/bucketwarm/internal/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/lines"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // Input is a saved log or profiler file.

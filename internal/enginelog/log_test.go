@@ -14,7 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
 var (

@@ -16,7 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/seeded"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 )
 
 func truth(t *testing.T, name string) bucketing.Usage {

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/internal/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
 // Run is the result of a load test or a simulation.

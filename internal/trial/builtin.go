@@ -7,8 +7,8 @@ import (
 	"sync"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
-	"github.com/bucketwarm/bucketwarm/internal/server"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
 )
 
 // Builtin is the built-in engine, served in this process on a free loopback port.

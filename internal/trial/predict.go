@@ -7,7 +7,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 // Prediction holds the cost that was fitted to the recording against the calibrated run, whose

@@ -2,7 +2,7 @@ package trial
 
 import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 // Result is what a trial wrote and measured.

@@ -9,7 +9,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
 // save settles the cost, and leaves the buckets to restart on in the file.

@@ -10,10 +10,10 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/device"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/server"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
 type graph = device.Graph[decoder.Batch, decoder.Logits]

@@ -19,9 +19,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
-	"github.com/bucketwarm/bucketwarm/internal/results"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 // Options describe a trial.

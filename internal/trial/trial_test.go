@@ -17,9 +17,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/fit"
-	"github.com/bucketwarm/bucketwarm/internal/workload"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 var small = bucketing.Limits{MaxNumSeqs: 2, MaxNumBatchedTokens: 128, MaxModelLen: 256, BlockSize: 128, KVBlocks: 8}

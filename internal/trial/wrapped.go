@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/loadgen"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
 	"github.com/bucketwarm/bucketwarm/internal/wrap"
 )
 

@@ -13,7 +13,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
-	"github.com/bucketwarm/bucketwarm/internal/supervisor"
+	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
 const (

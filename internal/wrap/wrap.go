@@ -21,7 +21,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/supervisor"
+	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
 // Options describe a run.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/standin"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/standin"
 )
 
 // The whole of run is tested through the command. These tests are of its use within a process.
