@@ -6,6 +6,7 @@ linters:
     - copyloopvar
     - errorlint
     - intrange
+    - lll
     - modernize
     - nolintlint
     - revive
@@ -16,6 +17,9 @@ linters:
     errcheck:
       # Printed results go through writers whose Flush is checked.
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
+    lll:
+      line-length: 120
+      tab-width: 1
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -9,15 +9,15 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 var tiny = bucketing.Limits{MaxNumSeqs: 7, MaxNumBatchedTokens: 30, MaxModelLen: 50, BlockSize: 4, KVBlocks: 13}
 
 func rulesOf(t testing.TB, engine string, limits bucketing.Limits) bucketing.Rules {
 	t.Helper()
-	rules, err := engines.New(engine, limits, gaudi.Defaults{})
+	rules, err := known.NewRules(engine, limits, bucketing.Defaults{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -67,7 +67,7 @@ func TestCheckEqualsPlainEnumeration(t *testing.T) {
 	cost := bucketing.ReferenceCost(4096)
 	for seed := range uint64(200) {
 		rng := rand.New(rand.NewPCG(seed, 1))
-		rules := rulesOf(t, engines.Names()[seed%4], tiny)
+		rules := rulesOf(t, known.Names()[seed%4], tiny)
 		set := randomSet(rng, 1)
 		loaded, _ := rules.Load(set)
 		lookup, lookupDefault := rules.Lookup(loaded), rules.Lookup(rules.Default())
@@ -94,6 +94,9 @@ func TestCheckEqualsPlainEnumeration(t *testing.T) {
 		}
 		if _, compiles := rules.Fallback(bucketing.DecodeShape(1, 1)); !compiles {
 			reached = loaded
+		}
+		for _, bucket := range bucketing.Outliers(rules, onceEach(loaded)) {
+			reached = append(reached, bucket) // a step of exactly this shape can run
 		}
 		if got.Covered != covered || got.WorstSlowdown != worst || !slices.Equal(got.Unreachable, loaded.Without(bucketing.NewSet(reached...))) {
 			t.Fatalf("%s, %v: got %+v, want covered %v and slowdown %v", rules.Engine(), loaded, got, covered, worst)
@@ -173,8 +176,8 @@ func TestBuiltinTakesTheCheapestFitAndFallsBackToItsLadder(t *testing.T) {
 }
 
 func BenchmarkLookup(b *testing.B) {
-	for _, strategy := range []gaudi.Strategy{gaudi.Exponential, gaudi.Linear} {
-		rules, err := engines.New("builtin", bucketing.Limits{}, gaudi.Defaults{Strategy: strategy})
+	for _, strategy := range []bucketing.Strategy{bucketing.Exponential, bucketing.Linear} {
+		rules, err := known.NewRules("builtin", bucketing.Limits{}, bucketing.Defaults{Strategy: strategy})
 		if err != nil {
 			b.Fatal(err)
 		}
@@ -189,4 +192,12 @@ func BenchmarkLookup(b *testing.B) {
 			}
 		})
 	}
+}
+
+func onceEach(shapes []bucketing.Shape) bucketing.Usage {
+	usage := bucketing.Usage{}
+	for _, shape := range shapes {
+		usage[shape] = 1
+	}
+	return usage
 }

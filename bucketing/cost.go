@@ -73,6 +73,17 @@ type CostModel struct {
 	Step      Formula // milliseconds
 	Compile   Formula // seconds to compile a bucket and run it once; may be unknown
 	Memory    Formula // bytes that a graph keeps; may be unknown
+	// Measured has the step times that were taken at some buckets, in [Shape.Compare] order.
+	Measured []Measurement
+	// Assumed means that Step is a guess wherever Measured does not pin it down. A set must then be
+	// safe by every cost of [CostModel.Family], and not by Step alone.
+	Assumed bool
+}
+
+// Measurement is the time of one pass in a bucket.
+type Measurement struct {
+	Bucket Shape
+	Millis float64
 }
 
 // ReferenceCost is the default: a roofline estimate for a model of 8B parameters. It is not a
@@ -103,24 +114,4 @@ func (m *CostModel) total(f Formula, buckets []Shape) float64 {
 		sum += f.At(bucket, m.BlockSize)
 	}
 	return sum
-}
-
-// MissMillis prices a step that has no bucket, leaving out any compile. A step without a graph
-// launches its kernels one by one; that is modelled as one more smallest step, which doubles a
-// small step and hardly shows in a large one.
-func MissMillis(rules Rules, cost Cost, shape Shape) float64 {
-	bucket, compiles := rules.Fallback(shape)
-	if compiles {
-		return cost.StepMillis(bucket)
-	}
-	return cost.StepMillis(bucket) + cost.StepMillis(DecodeShape(1, 0))
-}
-
-// unpaddedMillis prices a step without padding. It leaves out the dimensions that the engine does
-// not bucket, as the price of a bucket does.
-func unpaddedMillis(rules Rules, cost Cost, shape Shape) float64 {
-	if seen, compiles := rules.Fallback(shape); !compiles {
-		shape = seen
-	}
-	return cost.StepMillis(shape)
 }

@@ -11,6 +11,11 @@ type Evaluation struct {
 	Steps  int64 `json:"steps"`
 	// Misses is the number of steps that have no bucket.
 	Misses int64 `json:"steps_without_bucket"`
+	// ColdSteps are the misses that would wait for a compile.
+	ColdSteps int64 `json:"cold_steps"`
+	// OutsideLimits are the misses that the engine cannot run under these limits, so they were
+	// recorded under others. They are not cold, and not part of the padding.
+	OutsideLimits int64 `json:"steps_outside_limits"`
 	// PaddingPct is the time of the buckets over the time of the unpadded shapes, less one.
 	PaddingPct float64 `json:"padding_pct"`
 	// Buckets has an entry for each bucket of the loaded set, in its order.
@@ -25,31 +30,46 @@ type BucketLoad struct {
 	WastedMillis float64 `json:"wasted_millis"`
 }
 
-// Evaluate runs usage through the engine's lookup, on the set that it loads from buckets.
+// Evaluate runs usage through the engine's lookup, on the set that it loads from buckets. It gives
+// figures and no verdict; [Assess] gives both.
 func Evaluate(rules Rules, cost Cost, buckets Set, usage Usage) Evaluation {
 	loaded, _ := rules.Load(buckets)
-	lookup := rules.Lookup(loaded)
-	result := Evaluation{Graphs: len(loaded), Buckets: make([]BucketLoad, len(loaded))}
+	result := Evaluation{Graphs: len(Graphs(rules, loaded)), Buckets: make([]BucketLoad, len(loaded))}
 	for i, bucket := range loaded {
 		result.Buckets[i].Bucket = bucket
 	}
+	if len(usage) == 0 {
+		return result
+	}
+
+	router := NewRouter(rules, loaded)
+	runnable := Runnable(rules)
 	var needed, spent float64
 	for _, shape := range usage.Shapes() { // in order, so that the sums repeat to the last bit
 		count := usage[shape]
-		unpadded := float64(count) * unpaddedMillis(rules, cost, shape)
 		result.Steps += count
-		needed += unpadded
-		i := lookup(shape)
-		if i < 0 {
+		route := router.Route(shape)
+		if route.Missed() {
 			result.Misses += count
-			spent += float64(count) * MissMillis(rules, cost, shape)
+		}
+		if route.Missed() && !runnable(shape) {
+			result.OutsideLimits += count
 			continue
 		}
-		padded := float64(count) * cost.StepMillis(loaded[i])
+
+		unpadded := float64(count) * UnpaddedMillis(rules, cost, shape)
+		padded := float64(count) * route.Millis(cost)
+		needed += unpadded
 		spent += padded
-		result.Buckets[i].Steps += count
-		result.Buckets[i].Millis += padded
-		result.Buckets[i].WastedMillis += padded - unpadded
+		switch {
+		case !route.Missed():
+			load := &result.Buckets[route.Index]
+			load.Steps += count
+			load.Millis += padded
+			load.WastedMillis += padded - unpadded
+		case !route.Eager:
+			result.ColdSteps += count
+		}
 	}
 	if needed > 0 {
 		result.PaddingPct = 100 * (spent/needed - 1)
@@ -57,16 +77,39 @@ func Evaluate(rules Rules, cost Cost, buckets Set, usage Usage) Evaluation {
 	return result
 }
 
+// Millis prices the step, leaving out any compile. A step without a graph launches its kernels one
+// by one. That is modelled as one more smallest step, which doubles a small step and hardly shows
+// in a large one.
+func (r Route) Millis(cost Cost) float64 {
+	if r.Eager {
+		return cost.StepMillis(r.Bucket) + cost.StepMillis(DecodeShape(1, 0))
+	}
+	return cost.StepMillis(r.Bucket)
+}
+
+// MissMillis prices a step that has no bucket, as [Route.Millis] does.
+func MissMillis(rules Rules, cost Cost, shape Shape) float64 {
+	bucket, compiles := rules.Fallback(shape)
+	return Route{Bucket: bucket, Index: -1, Eager: !compiles}.Millis(cost)
+}
+
+// UnpaddedMillis prices a step without padding. It leaves out the dimensions that the engine does
+// not bucket, as the price of a bucket does.
+func UnpaddedMillis(rules Rules, cost Cost, shape Shape) float64 {
+	if bare, compiles := rules.Fallback(shape); !compiles {
+		shape = bare
+	}
+	return cost.StepMillis(shape)
+}
+
 // Used returns the buckets that usage runs in when the engine holds the set loaded, with those
 // that it compiles for the shapes that miss.
 func Used(rules Rules, loaded Set, usage Usage) Set {
-	lookup := rules.Lookup(loaded)
+	router := NewRouter(rules, loaded)
 	used := map[Shape]bool{}
 	for shape := range usage {
-		if i := lookup(shape); i >= 0 {
-			used[loaded[i]] = true
-		} else if bucket, compiles := rules.Fallback(shape); compiles {
-			used[bucket] = true
+		if route := router.Route(shape); !route.Eager {
+			used[route.Bucket] = true
 		}
 	}
 	return slices.SortedFunc(maps.Keys(used), Shape.Compare)

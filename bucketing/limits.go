@@ -21,10 +21,11 @@ type Limits struct {
 	ContiguousPA bool `json:"contiguous_pa,omitzero"`
 	// SpeculativeTokens is the number of draft tokens in each decode step.
 	SpeculativeTokens int `json:"speculative_tokens,omitzero"`
-	// MaxCaptureSize is where a CUDA engine's default list stops: tokens for vLLM, decode
-	// requests for SGLang. Zero means the engine's usual value.
+	// MaxCaptureSize is the largest step that the engine keeps a device graph for by itself. Each
+	// engine's rules say in what unit. Zero means the engine's usual value.
 	MaxCaptureSize int `json:"max_capture_size,omitzero"`
-	// SizeMultiple is what a CUDA engine's parallelism needs every size to be a multiple of.
+	// SizeMultiple is what the model or its parallel layout needs sizes to be multiples of. Each
+	// engine's rules say which sizes.
 	SizeMultiple int `json:"size_multiple,omitzero"`
 }
 
@@ -46,8 +47,8 @@ func (l *Limits) Fields() []LimitField {
 		{"kv_blocks", "blocks in the KV cache", MaxBlocks / 3, &l.KVBlocks},
 		{"max_prefill_batch", "most prompts in one prefill", 1024, &l.MaxPrefillBatch},
 		{"speculative_tokens", "draft tokens in a decode step", 255, &l.SpeculativeTokens},
-		{"max_capture_size", "largest size in a CUDA engine's default list", MaxBatch, &l.MaxCaptureSize},
-		{"size_multiple", "what every CUDA graph size must be a multiple of", 1024, &l.SizeMultiple},
+		{"max_capture_size", "largest step that the engine keeps a device graph for", MaxQuery, &l.MaxCaptureSize},
+		{"size_multiple", "what graph sizes or query lengths must be multiples of", 4096, &l.SizeMultiple},
 	}
 }
 

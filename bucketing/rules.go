@@ -37,6 +37,7 @@ const (
 	Altered     Fate = "altered"      // loaded with other dimensions
 	NeverWarmed Fate = "never warmed" // loaded, but compiled only when a request hits it
 	Misused     Fate = "misused"      // loaded, but draws steps that it runs badly
+	Missing     Fate = "missing"      // one of [Traits.Pinned], and not in the set
 )
 
 // Problem is a bucket that makes a set unsafe.

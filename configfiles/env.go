@@ -11,7 +11,7 @@ import (
 
 	"github.com/kelseyhightower/envconfig"
 
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
@@ -34,7 +34,7 @@ type Env struct {
 	// SkipWarmup is VLLM_SKIP_WARMUP. It defaults to Calibrate.
 	SkipWarmup bool
 	// Defaults holds VLLM_BUCKETING_STRATEGY and the range overrides.
-	Defaults gaudi.Defaults
+	Defaults bucketing.Defaults
 	// GraphReservedMem is VLLM_GRAPH_RESERVED_MEM: the share of the device's memory for graphs, 0.1 by default.
 	GraphReservedMem float64
 	// GraphPromptRatio is VLLM_GRAPH_PROMPT_RATIO: prefill's share of that, 0.3 by default.
@@ -108,7 +108,7 @@ func (v variables) parse() (Env, error) {
 	env.GraphPromptRatio = setting(&faults, "VLLM_GRAPH_PROMPT_RATIO", v.PromptRatio, 0.3, parseShare)
 	env.GraphPromptStrategy = setting(&faults, "VLLM_GRAPH_PROMPT_STRATEGY", v.PromptStrategy, warmup.MinTokens, oneOf(warmup.MinTokens, warmup.MaxBatch))
 	env.GraphDecodeStrategy = setting(&faults, "VLLM_GRAPH_DECODE_STRATEGY", v.DecodeStrategy, warmup.MaxBatch, oneOf(warmup.MinTokens, warmup.MaxBatch))
-	env.Defaults.Strategy = setting(&faults, "VLLM_BUCKETING_STRATEGY", v.Strategy, "", oneOf(gaudi.Exponential, gaudi.Linear, gaudi.PaddingAware))
+	env.Defaults.Strategy = setting(&faults, "VLLM_BUCKETING_STRATEGY", v.Strategy, "", oneOf(bucketing.Exponential, bucketing.Linear, bucketing.PaddingAware))
 	env.parseOverrides(&faults, v)
 	if env.Calibrate && env.BucketPath == "" {
 		env.BucketPath = "hpu-buckets-" + setting(&faults, "VLLM_INSTANCE_ID", v.InstanceID, "vllm-instance-"+NewRunID(), parseName) + ".yaml"

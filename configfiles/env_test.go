@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
@@ -56,9 +55,9 @@ func TestProcessAndListAgree(t *testing.T) {
 	equal(t, env, Env{
 		BucketPath: "b.yaml", RecordPath: "u.csv", StateDir: "/state", PJRTPlugin: "p.so", NoCover: true, SkipWarmup: true,
 		GraphReservedMem: 0.4, GraphPromptStrategy: warmup.MaxBatch, GraphDecodeStrategy: warmup.MinTokens,
-		Defaults: gaudi.Defaults{
-			Strategy: gaudi.Linear, PromptBatch: gaudi.Override{Step: new(4)}, PromptQuery: gaudi.Override{Min: new(1), Max: new(3)},
-			PromptContext: gaudi.Override{Min: new(0)}, DecodeBatch: gaudi.Override{Max: new(5)}, DecodeBlocks: gaudi.Override{Step: new(6)},
+		Defaults: bucketing.Defaults{
+			Strategy: bucketing.Linear, PromptBatch: bucketing.Override{Step: new(4)}, PromptQuery: bucketing.Override{Min: new(1), Max: new(3)},
+			PromptContext: bucketing.Override{Min: new(0)}, DecodeBatch: bucketing.Override{Max: new(5)}, DecodeBlocks: bucketing.Override{Step: new(6)},
 		},
 	})
 }

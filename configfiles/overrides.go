@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
@@ -29,7 +28,7 @@ func (e *Env) parseOverrides(faults *[]error, v variables) {
 	for _, r := range []struct {
 		name   string
 		text   rangeVariables
-		target *gaudi.Override // nil where the phase has no such dimension
+		target *bucketing.Override // nil where the phase has no such dimension
 	}{
 		{"PROMPT_BS", v.Prompt.BS, &d.PromptBatch},
 		{"PROMPT_QUERY", v.Prompt.Query, &d.PromptQuery},
@@ -42,7 +41,7 @@ func (e *Env) parseOverrides(faults *[]error, v variables) {
 		{"DECODE_SEQ", v.Decode.Seq, nil},
 		{"DECODE_CTX", v.Decode.Ctx, nil},
 	} {
-		set := func(part, text string, field func(*gaudi.Override) **int) {
+		set := func(part, text string, field func(*bucketing.Override) **int) {
 			o := override{name: "VLLM_" + r.name + "_BUCKET_" + part, context: r.target == &d.PromptContext}
 			switch value := setting(faults, o.name, text, -1, table.ParseWhole); {
 			case value < 0:
@@ -56,9 +55,9 @@ func (e *Env) parseOverrides(faults *[]error, v variables) {
 			}
 			e.overrides = append(e.overrides, o)
 		}
-		set("MIN", r.text.Bucket.Min, func(o *gaudi.Override) **int { return &o.Min })
-		set("STEP", r.text.Bucket.Step, func(o *gaudi.Override) **int { return &o.Step })
-		set("MAX", r.text.Bucket.Max, func(o *gaudi.Override) **int { return &o.Max })
+		set("MIN", r.text.Bucket.Min, func(o *bucketing.Override) **int { return &o.Min })
+		set("STEP", r.text.Bucket.Step, func(o *bucketing.Override) **int { return &o.Step })
+		set("MAX", r.text.Bucket.Max, func(o *bucketing.Override) **int { return &o.Max })
 	}
 }
 
@@ -93,7 +92,7 @@ func (e Env) Ignored(loaded *File) []string {
 			reason = "the bucket file lists its buckets"
 		case loaded != nil && o.context:
 			reason = "bucket_cfg has no range for context"
-		case loaded == nil && (strategy == "" || strategy == gaudi.Exponential):
+		case loaded == nil && (strategy == "" || strategy == bucketing.Exponential):
 			reason = "the exp strategy takes no ranges; set VLLM_BUCKETING_STRATEGY to lin or pad"
 			if o.name == "VLLM_PROMPT_CTX_BUCKET_MAX" {
 				continue // under any strategy it bounds the longest context of a long model

@@ -17,7 +17,6 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 	"github.com/bucketwarm/bucketwarm/warmup"
@@ -29,7 +28,7 @@ var (
 	prefill = bucketing.PrefillShape
 	decode  = bucketing.DecodeShape
 	rules   = func() *builtin.Rules {
-		rules, err := builtin.New(bucketing.Limits{}, gaudi.Defaults{})
+		rules, err := builtin.New(bucketing.Limits{}, bucketing.Defaults{})
 		if err != nil {
 			panic(err)
 		}

@@ -28,15 +28,22 @@ type Rules struct {
 }
 
 // New returns the rules for limits, with the default set that defaults selects.
-func New(limits bucketing.Limits, defaults gaudi.Defaults) (*Rules, error) {
+func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 	if limits.ContiguousPA {
 		return nil, fmt.Errorf("contiguous paged attention is modelled only for %s: %w", gaudi.Name, errors.ErrUnsupported)
 	}
 	limits = limits.Or(DefaultLimits())
+	// The runtime has none of vllm-gaudi's modes, and keeps to the formulas of one version.
+	if limits.SpeculativeTokens > 0 {
+		return nil, fmt.Errorf("the built-in engine has no speculative decoding: %w", errors.ErrUnsupported)
+	}
+	defaults.Version = gaudi.Main
 	inner, err := gaudi.New(limits, defaults)
 	if err != nil {
 		return nil, err
 	}
+	// However the ranges are overridden, a set must hold a full cache with prefixes shared threefold.
+	inner = inner.Covering(3 * limits.KVBlocks)
 	r := &Rules{gaudi: inner, cost: bucketing.ReferenceCost(limits.BlockSize)}
 	r.ladder = r.Lookup(r.Default())
 	return r, nil
@@ -53,6 +60,9 @@ func (r *Rules) Default() bucketing.Set { return r.gaudi.Default() }
 
 // Admissible implements [bucketing.Rules].
 func (r *Rules) Admissible() []bucketing.Region { return r.gaudi.Admissible() }
+
+// CanRun serves [bucketing.Runnable].
+func (r *Rules) CanRun(shape bucketing.Shape) bool { return r.gaudi.CanRun(shape) }
 
 // Load drops the buckets that the limits rule out, and changes none.
 func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {

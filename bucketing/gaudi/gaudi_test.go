@@ -20,7 +20,7 @@ var (
 	limits  = bucketing.Limits{MaxNumSeqs: 32, MaxNumBatchedTokens: 2048, MaxModelLen: 4096, BlockSize: 128, KVBlocks: 512}
 )
 
-func newRules(t *testing.T, limits bucketing.Limits, defaults gaudi.Defaults) *gaudi.Rules {
+func newRules(t *testing.T, limits bucketing.Limits, defaults bucketing.Defaults) *gaudi.Rules {
 	t.Helper()
 	rules, err := gaudi.New(limits, defaults)
 	if err != nil {
@@ -43,7 +43,7 @@ func TestDefaultSetsAndLookupsMatchTheEngine(t *testing.T) {
 	for line := range strings.Lines(string(data)) {
 		var want struct {
 			bucketing.Limits
-			Strategy        gaudi.Strategy
+			Strategy        bucketing.Strategy
 			Prefill, Decode [][3]int
 			Lookups         [][3]json.RawMessage
 		}
@@ -58,7 +58,7 @@ func TestDefaultSetsAndLookupsMatchTheEngine(t *testing.T) {
 					set = append(set, shapeOf(bucketing.Phase(phase), sizes))
 				}
 			}
-			rules := newRules(t, want.Limits, gaudi.Defaults{Strategy: want.Strategy})
+			rules := newRules(t, want.Limits, bucketing.Defaults{Strategy: want.Strategy, Version: gaudi.Main})
 			if diff := cmp.Diff(set, rules.Default()); diff != "" {
 				t.Fatal(diff)
 			}
@@ -86,7 +86,7 @@ func TestDefaultSetsAndLookupsMatchTheEngine(t *testing.T) {
 
 func TestLookupTakesTheFirstFitAndNotTheCheapest(t *testing.T) {
 	set := bucketing.NewSet(prefill(1, 256, 31), prefill(1, 512, 0))
-	if i := newRules(t, limits, gaudi.Defaults{}).Lookup(set)(prefill(1, 200, 0)); i != 0 {
+	if i := newRules(t, limits, bucketing.Defaults{}).Lookup(set)(prefill(1, 200, 0)); i != 0 {
 		t.Errorf("got bucket %d, want 0", i)
 	}
 }
@@ -109,9 +109,9 @@ func TestLoadNamesEachProblem(t *testing.T) {
 		{"warmup cut short", limits, prefill(1, 2048, 32), []bucketing.Shape{prefill(1, 2048, 0), prefill(1, 2048, 16)}, bucketing.NeverWarmed},
 		{"no bucket without context", limits, prefill(1, 256, 4), []bucketing.Shape{prefill(1, 128, 0)}, bucketing.Misused},
 		{"contiguous row stops short", contiguous, decode(4, 32), []bucketing.Shape{decode(32, 512)}, bucketing.Misused},
-		{"contiguous warmup overflows", contiguous, decode(32, 40), []bucketing.Shape{decode(32, 512)}, bucketing.NeverWarmed},
+		{"more blocks than a contiguous cache", contiguous, decode(32, 600), nil, bucketing.Altered},
 	} {
-		_, problems := newRules(t, test.limits, gaudi.Defaults{}).Load(bucketing.NewSet(append(test.others, test.bucket)...))
+		_, problems := newRules(t, test.limits, bucketing.Defaults{}).Load(bucketing.NewSet(append(test.others, test.bucket)...))
 		if len(problems) != 1 || problems[0].Bucket != test.bucket || problems[0].Fate != test.want {
 			t.Errorf("%s: got %v, want %v %s", test.name, problems, test.bucket, test.want)
 		}
@@ -119,7 +119,7 @@ func TestLoadNamesEachProblem(t *testing.T) {
 }
 
 func TestFallbackRoundsAsTheEngineDoes(t *testing.T) {
-	rules := newRules(t, limits, gaudi.Defaults{})
+	rules := newRules(t, limits, bucketing.Defaults{})
 	for shape, want := range map[bucketing.Shape]bucketing.Shape{
 		prefill(1, 300, 0):  prefill(1, 448, 0),
 		prefill(1, 600, 5):  prefill(1, 864, 32),
@@ -135,7 +135,7 @@ func TestFallbackRoundsAsTheEngineDoes(t *testing.T) {
 }
 
 func TestOverridesSteerTheLinearStrategy(t *testing.T) {
-	defaults := gaudi.Defaults{Strategy: gaudi.Linear, PromptQuery: gaudi.Override{Min: new(512), Step: new(1024)}}
+	defaults := bucketing.Defaults{Strategy: bucketing.Linear, PromptQuery: bucketing.Override{Min: new(512), Step: new(1024)}}
 	got := bucketing.CutsOf(newRules(t, limits, defaults).Default().Phase(bucketing.Prefill)).Query
 	if diff := cmp.Diff([]int{512, 1024, 2048}, got); diff != "" {
 		t.Error(diff)
@@ -147,11 +147,8 @@ func TestOverridesSteerTheLinearStrategy(t *testing.T) {
 }
 
 func TestNewSaysWhatItCannotModel(t *testing.T) {
-	_, err := gaudi.New(bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 8, BlockSize: 1}, gaudi.Defaults{})
+	_, err := gaudi.New(bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 8, BlockSize: 1}, bucketing.Defaults{})
 	if missing, ok := errors.AsType[*bucketing.MissingLimitsError](err); !ok || !cmp.Equal(missing.Names, []string{"max_num_batched_tokens", "kv_blocks"}) {
 		t.Errorf("got %v, want two missing limits", err)
-	}
-	if _, err := gaudi.New(bucketing.Limits{SpeculativeTokens: 2}.Or(limits), gaudi.Defaults{}); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("speculative decoding gave %v", err)
 	}
 }

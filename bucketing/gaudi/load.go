@@ -2,7 +2,6 @@ package gaudi
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -10,112 +9,140 @@ import (
 // Load implements [bucketing.Rules].
 func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {
 	loaded, problems := r.filter(buckets)
-	loaded = slices.DeleteFunc(loaded, func(bucket bucketing.Shape) bool {
-		if readsAsDecode(bucket) {
-			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "in the engine's file, a query of 1 means decode"})
-		}
-		return readsAsDecode(bucket)
-	})
 	lookup := r.Lookup(loaded)
 	for i, bucket := range loaded {
 		report := func(fate bucketing.Fate, reason string) {
 			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: fate, Reason: reason})
 		}
-		if warmed := lookup(r.WarmupShape(bucket)); warmed < 0 {
-			report(bucketing.NeverWarmed, "the warmup request takes two blocks a sequence, which no bucket has")
-		} else if warmed != i {
+		if warmed := lookup(r.WarmupShape(bucket)); warmed != i {
 			report(bucketing.NeverWarmed, fmt.Sprintf("its warmup request runs in %v", loaded[warmed]))
 		}
-		// The shortest prompt that reaches a bucket is one longer than the bucket before it.
-		shortest := bucketing.PrefillShape(bucket.Batch, 1, 0)
-		if i > 0 && loaded[i-1].Batch == bucket.Batch && loaded[i-1].Query < bucket.Query {
-			shortest.Query = loaded[i-1].Query + 1
-		}
-		if bucket.Blocks > 0 && lookup(shortest) == i && shortest.Query <= r.LongestPlainPrompt() {
+		if r.drawsPlainPrompts(loaded, i, lookup) {
 			report(bucketing.Misused, fmt.Sprintf("prompts with no context run in it and lose the mask-free kernel; add %v",
 				bucketing.PrefillShape(bucket.Batch, bucket.Query, 0)))
 		}
-		endsRow := i+1 == len(loaded) || loaded[i+1].Batch != bucket.Batch
-		if r.limits.ContiguousPA && bucket.Phase == bucketing.Decode && endsRow && bucket.Blocks < r.limits.KVBlocks {
-			report(bucketing.Misused, fmt.Sprintf("contiguous attention looks up the batch size and the blocks apart, so it also needs %v",
+		contiguous := r.limits.ContiguousPA && bucket.Phase == bucketing.Decode
+		if contiguous && endsRow(loaded, i) && bucket.Blocks < r.limits.KVBlocks {
+			report(bucketing.Misused, fmt.Sprintf(
+				"contiguous attention looks up the batch size and the blocks apart, so it also needs %v",
 				bucketing.DecodeShape(bucket.Batch, r.limits.KVBlocks)))
 		}
 	}
 	return loaded, problems
 }
 
-func readsAsDecode(bucket bucketing.Shape) bool {
-	return bucket.Phase == bucketing.Prefill && bucket.Query == 1
+// drawsPlainPrompts reports whether the bucket at i has context, and yet runs prompts that have none.
+func (r *Rules) drawsPlainPrompts(loaded bucketing.Set, i int, lookup bucketing.Lookup) bool {
+	bucket := loaded[i]
+	if bucket.Phase != bucketing.Prefill || bucket.Blocks == 0 {
+		return false
+	}
+	// The shortest prompt that reaches a bucket is one longer than the bucket before it.
+	shortest := bucketing.PrefillShape(bucket.Batch, 1, 0)
+	if i > 0 && loaded[i-1].Batch == bucket.Batch && loaded[i-1].Query < bucket.Query {
+		shortest.Query = loaded[i-1].Query + 1
+	}
+	return lookup(shortest) == i && shortest.Query <= r.LongestPlainPrompt()
 }
 
-// filter applies the engine's filters and its one corrector.
+// filter drops or corrects each bucket that the engine cannot hold as it is.
 func (r *Rules) filter(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {
 	var kept bucketing.Set
 	var problems []bucketing.Problem
 	for _, bucket := range buckets {
-		if reason := r.DropReason(bucket); reason != "" {
-			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: reason})
-			continue
+		held, fate, reason := r.admit(bucket)
+		if fate != "" {
+			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: fate, Reason: reason})
 		}
-		corrected := r.corrected(bucket)
-		if corrected != bucket {
-			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Altered,
-				Reason: fmt.Sprintf("its blocks are lowered to %d, all that this batch can hold", corrected.Blocks)})
+		if fate != bucketing.Dropped {
+			kept = append(kept, held)
 		}
-		kept = append(kept, corrected)
 	}
 	return bucketing.NewSet(kept...), problems
 }
 
-func (r *Rules) corrected(bucket bucketing.Shape) bucketing.Shape {
-	if bucket.Phase == bucketing.Decode && !r.limits.ContiguousPA {
-		bucket.Blocks = min(bucket.Blocks, bucket.Batch*sequenceBlocks(r.limits))
+// admit says what becomes of one bucket. The fate is empty if it is held as it is.
+func (r *Rules) admit(bucket bucketing.Shape) (held bucketing.Shape, fate bucketing.Fate, reason string) {
+	if r.ownList.Contains(bucket) {
+		return bucket, "", "" // the engine's word counts for more than this model of it
 	}
-	return bucket
+	if reason := r.DropReason(bucket); reason != "" {
+		return bucket, bucketing.Dropped, reason
+	}
+	held = bucket
+	if bucket.Phase == bucketing.Prefill {
+		held.Query = bucketing.RoundUp(bucket.Query, r.queryMultiple())
+	} else {
+		held.Blocks = min(bucket.Blocks, decodeBlocks(r.limits, bucket.Batch))
+	}
+	switch {
+	case held.Phase == bucketing.Prefill && held.Query == 1:
+		return bucket, bucketing.Dropped, "to the engine, a query of 1 means decode"
+	case r.leavesSeedRows(held):
+		return bucket, bucketing.Dropped, "speculative decoding is warm only within the batch sizes of the default set"
+	case held.Blocks != bucket.Blocks:
+		return held, bucketing.Altered, fmt.Sprintf("its blocks are lowered to %d, all that this batch can hold", held.Blocks)
+	case held.Query != bucket.Query && r.DropReason(held) != "":
+		return bucket, bucketing.Dropped, fmt.Sprintf("its query must be a multiple of %d", r.queryMultiple())
+	case held.Query != bucket.Query:
+		return held, bucketing.Altered, fmt.Sprintf("its query is raised to %d, a multiple of the Mamba chunk", held.Query)
+	}
+	return held, "", ""
 }
 
 // Accepts reports whether the engine would load and warm a bucket as it is, were it alone.
 func (r *Rules) Accepts(bucket bucketing.Shape) bool {
-	return !readsAsDecode(bucket) && r.corrected(bucket) == bucket && r.WarmupShape(bucket).Fits(bucket) && r.DropReason(bucket) == ""
+	_, fate, _ := r.admit(bucket)
+	return fate == ""
 }
 
 // DropReason says why the limits rule a bucket out, or is empty if they do not.
 func (r *Rules) DropReason(bucket bucketing.Shape) string {
-	l := r.limits
-	switch {
-	case bucket.Phase == bucketing.Decode:
-		if !l.ContiguousPA && bucket.Batch > bucket.Blocks {
-			return "it has fewer blocks than sequences"
-		}
-	case bucket.Batch*bucket.Query > l.MaxNumBatchedTokens:
-		return fmt.Sprintf("its %d tokens exceed max_num_batched_tokens %d", bucket.Batch*bucket.Query, l.MaxNumBatchedTokens)
-	case bucket.Query > l.MaxModelLen:
-		return fmt.Sprintf("its query exceeds max_model_len %d", l.MaxModelLen)
-	case bucket.Blocks > contextBlocks(l, 1):
-		return fmt.Sprintf("its context exceeds the %d blocks of max_model_len %d", contextBlocks(l, 1), l.MaxModelLen)
+	if bucket.Phase == bucketing.Prefill {
+		return r.promptPastLimits(bucket)
+	}
+	if !r.limits.ContiguousPA && bucket.Batch > bucket.Blocks {
+		return "it has fewer blocks than sequences"
 	}
 	return ""
 }
 
-// WarmupShape is the dummy step that the engine sends through its lookup to warm a bucket. If
-// that lands in another bucket, this one stays cold.
+// promptPastLimits names the limit that a prefill exceeds, or is empty if there is none.
+func (r *Rules) promptPastLimits(shape bucketing.Shape) string {
+	limits := r.limits
+	switch {
+	case shape.Size() > limits.MaxNumBatchedTokens:
+		return fmt.Sprintf("its %d tokens exceed max_num_batched_tokens %d", shape.Size(), limits.MaxNumBatchedTokens)
+	case shape.Query > limits.MaxModelLen:
+		return fmt.Sprintf("its query exceeds max_model_len %d", limits.MaxModelLen)
+	case shape.Blocks > contextBlocks(limits, 1):
+		return fmt.Sprintf("its context exceeds the %d blocks of max_model_len %d",
+			contextBlocks(limits, 1), limits.MaxModelLen)
+	}
+	return ""
+}
+
+// WarmupShape is the dummy step that the engine sends through its lookup to warm a bucket. It always
+// fits the bucket, but a prompt's context is cut to the length limit. If the step then lands in
+// another bucket, this one stays cold.
 func (r *Rules) WarmupShape(bucket bucketing.Shape) bucketing.Shape {
-	l := r.limits
 	if bucket.Phase == bucketing.Prefill {
-		bucket.Blocks = min(bucket.Blocks, max(0, l.MaxModelLen-bucket.Query)/l.BlockSize)
-	} else if l.ContiguousPA {
-		bucket.Blocks = max(bucket.Blocks, min(2*bucket.Batch, l.KVBlocks))
+		room := max(0, r.limits.MaxModelLen-bucket.Query)
+		bucket.Blocks = min(bucket.Blocks, room/r.limits.BlockSize)
 	}
 	return bucket
 }
 
 // LongestPlainPrompt is the longest prompt without context that must run in a bucket without
-// context. That is all of them, unless a prompt can come within a block of the length limit: the
-// engine warms only one bucket for the last query length then, and the cover needs it to have context.
+// context, whose kernel needs no mask.
+//
+// That is every prompt, unless one can come within a block of the length limit. The engine then
+// warms only one bucket for the last query length, and that one needs context to cover all shapes.
 func (r *Rules) LongestPlainPrompt() int {
-	l := r.limits
-	if l.MaxNumBatchedTokens <= l.MaxModelLen-l.BlockSize {
-		return l.MaxNumBatchedTokens
+	limits := r.limits
+	if r.longestQuery() <= limits.MaxModelLen-limits.BlockSize {
+		return r.longestQuery()
 	}
-	return (l.MaxModelLen/l.BlockSize - 1) * l.BlockSize
+	longest := (limits.MaxModelLen/limits.BlockSize - 1) * limits.BlockSize
+	return longest - longest%r.queryMultiple()
 }

@@ -1,7 +1,6 @@
 package gaudi
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"math/bits"
@@ -10,65 +9,83 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-// Strategy is a value of VLLM_BUCKETING_STRATEGY.
-type Strategy string
-
-// The strategies. The empty Strategy is Exponential.
-const (
-	Exponential  Strategy = "exp"
-	Linear       Strategy = "lin"
-	PaddingAware Strategy = "pad"
-)
-
-// Override replaces the values of a range that are not nil.
-type Override struct{ Min, Step, Max *int }
-
-// Apply returns r with the overridden values.
-func (o Override) Apply(r bucketing.Range) bucketing.Range {
-	return bucketing.Range{Min: *cmp.Or(o.Min, &r.Min), Step: *cmp.Or(o.Step, &r.Step), Max: *cmp.Or(o.Max, &r.Max)}
-}
-
-// Defaults selects the default set, as the engine's environment does. The overrides are the
-// VLLM_{PROMPT,DECODE}_*_BUCKET_{MIN,STEP,MAX} variables, which Exponential ignores.
-type Defaults struct {
-	Strategy Strategy
-
-	PromptBatch, PromptQuery, PromptContext Override
-	DecodeBatch, DecodeBlocks               Override
-}
-
 // From this length on, the engine gives each query length its own largest context.
 const longContext = 8192
 
-// ladders are the sizes of each dimension that a strategy combines.
-type ladders struct{ promptBatch, query, context, decodeBatch, blocks []int }
+// dimensions are the sizes that a strategy combines into buckets.
+type dimensions struct{ promptBatch, query, context, decodeBatch, blocks []int }
 
-func (d Defaults) ladders(l bucketing.Limits) (ladders, error) {
-	switch d.Strategy {
-	case "", Exponential:
-		return exponential(l), nil
-	case Linear, PaddingAware:
-		return d.stepped(l)
+// buckets is the release's own list, before the engine's filters.
+func (r release) buckets(limits bucketing.Limits, defaults bucketing.Defaults) (bucketing.Set, error) {
+	sizes, err := r.dimensions(limits, defaults)
+	if err != nil {
+		return nil, err
 	}
-	return ladders{}, fmt.Errorf("unknown bucketing strategy %q: want exp, lin or pad", d.Strategy)
+	if limits.ContiguousPA && slices.Max(sizes.blocks) < limits.KVBlocks {
+		sizes.blocks = append(sizes.blocks, limits.KVBlocks)
+	}
+	for i, query := range sizes.query {
+		sizes.query[i] = bucketing.RoundUp(query, max(1, limits.SizeMultiple))
+	}
+	prefill, err := bucketing.Product(bucketing.Prefill, sizes.promptBatch, sizes.query, sizes.context)
+	if err != nil {
+		return nil, err
+	}
+	decode, err := bucketing.Product(bucketing.Decode, sizes.decodeBatch, []int{1}, sizes.blocks)
+	if err != nil {
+		return nil, err
+	}
+	if limits.MaxModelLen >= longContext {
+		extendLastContext(prefill, slices.Max(sizes.context), limits, defaults.PromptContext.Max)
+	}
+	return bucketing.NewSet(append(prefill, decode...)...), nil
 }
 
-func exponential(l bucketing.Limits) ladders {
-	ladder := func(first, step, last, count int) []int {
-		return geometric(bucketing.Range{Min: first, Step: step, Max: last}, count, l.ContiguousPA)
+// extendLastContext gives each bucket with the last context all the room that its query leaves,
+// unless that reaches the user's ceiling.
+func extendLastContext(prefill []bucketing.Shape, last int, limits bucketing.Limits, ceiling *int) {
+	for i, bucket := range prefill {
+		room := limits.MaxModelLen - bucket.Query
+		if bucket.Blocks != last || room < 0 {
+			continue
+		}
+		if blocks := room / limits.BlockSize; ceiling == nil || blocks < *ceiling {
+			prefill[i].Blocks = blocks
+		}
 	}
-	shortest := l.BlockSize
-	if l.MaxModelLen >= longContext {
-		shortest = l.MaxNumBatchedTokens
+}
+
+func (r release) dimensions(limits bucketing.Limits, defaults bucketing.Defaults) (dimensions, error) {
+	switch defaults.Strategy {
+	case "", bucketing.Exponential:
+		return r.exponential(limits), nil
+	case bucketing.Linear:
+		return r.stepped(limits, defaults)
+	case bucketing.PaddingAware:
+		if r.lacksPaddingAware {
+			return dimensions{}, fmt.Errorf("%s %s has no pad strategy: want exp or lin", Name, r.name)
+		}
+		return r.stepped(limits, defaults)
 	}
-	context := max(1, (l.MaxModelLen-shortest)/l.BlockSize)
-	blocks := min(sequenceBlocks(l)*l.MaxNumSeqs, cacheBlocks(l))
-	return ladders{
-		promptBatch: ladder(1, 2, l.MaxPrefillBatch, ceilLog2(l.MaxPrefillBatch)+1),
-		query:       ladder(l.BlockSize, l.BlockSize, l.MaxNumBatchedTokens, ceilLog2(l.MaxNumBatchedTokens)),
-		context:     ladder(0, 1, context, max(2, ceilLog2(context)+1)),
-		decodeBatch: ladder(1, 2, l.MaxNumSeqs, ceilLog2(l.MaxNumSeqs)+1),
-		blocks:      ladder(1, l.MaxNumSeqs, blocks, ceilLog2(blocks)+1),
+	return dimensions{}, fmt.Errorf("unknown bucketing strategy %q: want exp, lin or pad", defaults.Strategy)
+}
+
+func (r release) exponential(limits bucketing.Limits) dimensions {
+	spread := func(first, step, last, count int) []int {
+		return geometric(bucketing.Range{Min: first, Step: step, Max: last}, count, limits.ContiguousPA)
+	}
+	sequences, tokens, block := limits.MaxNumSeqs, limits.MaxNumBatchedTokens, limits.BlockSize
+	shortest := block
+	if limits.MaxModelLen >= longContext {
+		shortest = tokens
+	}
+	context := max(1, (limits.MaxModelLen-shortest)/block)
+	return dimensions{
+		promptBatch: spread(1, 2, limits.MaxPrefillBatch, ceilLog2(limits.MaxPrefillBatch)+1),
+		query:       spread(block, block, tokens, ceilLog2(tokens)),
+		context:     spread(0, 1, context, max(2, ceilLog2(context)+1)),
+		decodeBatch: spread(1, 2, sequences, ceilLog2(sequences)+1),
+		blocks:      spread(1, sequences, r.decodeCeiling(limits), r.decodeBlockSizes(limits)),
 	}
 }
 
@@ -79,7 +96,8 @@ func geometric(r bucketing.Range, count int, exactLast bool) []int {
 	}
 	var sizes []int
 	if r.Min <= 1 {
-		sizes, r.Min = []int{r.Min}, r.Step
+		sizes = append(sizes, r.Min)
+		r.Min = r.Step
 	}
 	for i := range count {
 		size := float64(r.Min) * pow(float64(r.Max)/float64(r.Min), 1/float64(count-1)*float64(i))
@@ -95,69 +113,88 @@ func geometric(r bucketing.Range, count int, exactLast bool) []int {
 	return sizes
 }
 
-// stepped gives the ladders of Linear and PaddingAware, which differ only in their defaults and in
-// which steps they keep.
-func (d Defaults) stepped(l bucketing.Limits) (ladders, error) {
-	type span = bucketing.Range
-	seqs, tokens, block := l.MaxNumSeqs, l.MaxNumBatchedTokens, l.BlockSize
-	query := d.PromptQuery.Apply(span{Min: block, Step: block, Max: tokens})
-	room := max(0, l.MaxModelLen-query.Min)
-	context := span{Min: 0, Step: 1, Max: room / block}
-	batch := span{Min: 1, Step: 32, Max: seqs}
-	blocks := span{Min: 1, Step: block, Max: max(l.MaxModelLen*seqs/block, block)}
-	if d.Strategy == PaddingAware {
-		context = span{Min: 0, Step: 2, Max: bucketing.CeilDiv(room, block)}
-		batch.Step = 2
-		blocks.Min, blocks.Max = block, max(bucketing.CeilDiv(l.MaxModelLen*seqs, block), block)
+// stepped gives the sizes of the linear and the padding-aware strategy, which differ only in their
+// default ranges and in which steps they keep.
+func (r release) stepped(limits bucketing.Limits, defaults bucketing.Defaults) (dimensions, error) {
+	sequences, tokens, block := limits.MaxNumSeqs, limits.MaxNumBatchedTokens, limits.BlockSize
+	paddingAware := defaults.Strategy == bucketing.PaddingAware
+
+	promptBatch := defaults.PromptBatch.Apply(bucketing.Range{Min: 1, Step: 1, Max: limits.MaxPrefillBatch})
+	query := defaults.PromptQuery.Apply(bucketing.Range{Min: block, Step: block, Max: tokens})
+	room := max(0, limits.MaxModelLen-query.Min)
+	context := bucketing.Range{Min: 0, Step: 1, Max: room / block}
+	decodeBatch := bucketing.Range{Min: 1, Step: 32, Max: sequences}
+	if paddingAware {
+		context = bucketing.Range{Min: 0, Step: 2, Max: bucketing.CeilDiv(room, block)}
+		decodeBatch.Step = 2
 	}
-	if l.ContiguousPA {
-		blocks.Max = l.KVBlocks
+	blocks, blockPadding := r.decodeBlockRange(limits, defaults)
+
+	var sizes dimensions
+	for _, dimension := range []struct {
+		name       string
+		sizes      *[]int
+		span       bucketing.Range
+		maxPadding int
+	}{
+		{"prompt batch", &sizes.promptBatch, promptBatch, bucketing.CeilDiv(limits.MaxPrefillBatch, 4)},
+		{"prompt query", &sizes.query, query, bucketing.CeilDiv(tokens, 4)},
+		{"prompt context", &sizes.context, defaults.PromptContext.Apply(context), bucketing.CeilDiv(tokens, block)},
+		{"decode batch", &sizes.decodeBatch, defaults.DecodeBatch.Apply(decodeBatch), bucketing.CeilDiv(sequences, 4)},
+		{"decode block", &sizes.blocks, blocks, blockPadding},
+	} {
+		if err := dimension.span.Validate(); err != nil {
+			return dimensions{}, fmt.Errorf("%s %w", dimension.name, err)
+		}
+		if paddingAware {
+			*dimension.sizes = boundedPadding(dimension.span, dimension.maxPadding)
+		} else {
+			*dimension.sizes = dimension.span.Sizes()
+		}
+		if len(*dimension.sizes) == 0 {
+			return dimensions{}, fmt.Errorf("%s range %v is empty", dimension.name, dimension.span)
+		}
 	}
-	blockPadding := bucketing.CeilDiv(blocks.Max, 4)
-	blocks = d.DecodeBlocks.Apply(blocks)
-	if l.ContiguousPA {
-		blocks.Max = min(blocks.Max, l.KVBlocks)
+	return sizes, nil
+}
+
+// decodeBlockRange is the range of decode blocks for [release.stepped], and the most blocks by which
+// the padding-aware strategy pads.
+func (r release) decodeBlockRange(limits bucketing.Limits, defaults bucketing.Defaults) (bucketing.Range, int) {
+	block, allTokens := limits.BlockSize, limits.MaxModelLen*limits.MaxNumSeqs
+	paddingAware := defaults.Strategy == bucketing.PaddingAware
+
+	blocks := bucketing.Range{Min: 1, Step: block, Max: max(allTokens/block, block)}
+	if paddingAware {
+		blocks = bucketing.Range{Min: block, Step: block, Max: max(bucketing.CeilDiv(allTokens, block), block)}
+	}
+	if limits.ContiguousPA {
+		blocks.Max = limits.KVBlocks
+	}
+	maxPadding := bucketing.CeilDiv(blocks.Max, 4)
+
+	blocks = defaults.DecodeBlocks.Apply(blocks)
+	if limits.ContiguousPA || r.linearStopsAtCache {
+		blocks.Max = min(blocks.Max, limits.KVBlocks)
 	}
 	ceiling := blocks.Max
-	if d.Strategy == PaddingAware {
-		ceiling = l.KVBlocks
+	if paddingAware {
+		ceiling = limits.KVBlocks
 	}
 	if blocks.Min > ceiling {
 		blocks.Min = max(1, ceiling-blocks.Step)
 	}
-
-	var all ladders
-	for _, dimension := range []struct {
-		name       string
-		sizes      *[]int
-		span       span
-		maxPadding int
-	}{
-		{"prompt batch", &all.promptBatch, d.PromptBatch.Apply(span{Min: 1, Step: 1, Max: l.MaxPrefillBatch}), bucketing.CeilDiv(l.MaxPrefillBatch, 4)},
-		{"prompt query", &all.query, query, bucketing.CeilDiv(tokens, 4)},
-		{"prompt context", &all.context, d.PromptContext.Apply(context), bucketing.CeilDiv(tokens, block)},
-		{"decode batch", &all.decodeBatch, d.DecodeBatch.Apply(batch), bucketing.CeilDiv(seqs, 4)},
-		{"decode block", &all.blocks, blocks, blockPadding},
-	} {
-		if err := dimension.span.Validate(); err != nil {
-			return ladders{}, fmt.Errorf("%s %w", dimension.name, err)
-		}
-		if d.Strategy == PaddingAware {
-			*dimension.sizes = paddingAware(dimension.span, dimension.maxPadding)
-		} else if *dimension.sizes = dimension.span.Sizes(); len(*dimension.sizes) == 0 {
-			return ladders{}, fmt.Errorf("%s range %v is empty", dimension.name, dimension.span)
-		}
-	}
-	return all, nil
+	return blocks, maxPadding
 }
 
-// paddingAware doubles up to the step, then keeps a step only if skipping it could pad by more
-// than maxPadding or a quarter, or if it is a multiple of maxPadding.
-func paddingAware(r bucketing.Range, maxPadding int) []int {
+// boundedPadding doubles up to the step. From there it keeps a step only if skipping it could pad
+// by more than maxPadding or a quarter, or if it is a multiple of maxPadding.
+func boundedPadding(r bucketing.Range, maxPadding int) []int {
 	sizes := []int{r.Min}
 	size := r.Min
 	for size <= min(r.Step, r.Max) {
-		if size = max(1, 2*size); size <= r.Max {
+		size = max(1, 2*size)
+		if size <= r.Max {
 			sizes = append(sizes, size)
 		}
 	}
@@ -169,33 +206,6 @@ func paddingAware(r bucketing.Range, maxPadding int) []int {
 		}
 	}
 	return slices.Compact(append(sizes, r.Max))
-}
-
-// buckets combines the ladders, before the engine's filters.
-func (d Defaults) buckets(l bucketing.Limits) (bucketing.Set, error) {
-	all, err := d.ladders(l)
-	if err != nil {
-		return nil, err
-	}
-	if l.ContiguousPA && slices.Max(all.blocks) < l.KVBlocks {
-		all.blocks = append(all.blocks, l.KVBlocks)
-	}
-	prefill, err := bucketing.Product(bucketing.Prefill, all.promptBatch, all.query, all.context)
-	if err != nil {
-		return nil, err
-	}
-	decode, err := bucketing.Product(bucketing.Decode, all.decodeBatch, []int{1}, all.blocks)
-	if err != nil {
-		return nil, err
-	}
-	longest, ceiling := slices.Max(all.context), *cmp.Or(d.PromptContext.Max, new(math.MaxInt))
-	for i, bucket := range prefill {
-		room := l.MaxModelLen - bucket.Query
-		if l.MaxModelLen >= longContext && bucket.Blocks == longest && room >= 0 && room/l.BlockSize < ceiling {
-			prefill[i].Blocks = room / l.BlockSize
-		}
-	}
-	return bucketing.NewSet(append(prefill, decode...)...), nil
 }
 
 func ceilLog2(n int) int { return bits.Len(uint(n - 1)) }

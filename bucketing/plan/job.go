@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 )
 
 // A job is one request to the planner, with its options filled in.
@@ -57,10 +56,8 @@ func newJob(rules bucketing.Rules, usage bucketing.Usage, options Options) (*job
 
 func (j *job) solver() solver {
 	switch rules := j.rules.(type) {
-	case *cuda.VLLM:
-		return vllmLists(j, rules)
-	case *cuda.SGLang:
-		return sglangLists(j, rules)
+	case interface{ SizeLists() []bucketing.SizeList }:
+		return newLists(j, rules.SizeLists())
 	case GridRules:
 		return newGrid(j)
 	}

@@ -9,22 +9,9 @@ import (
 	"sort"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 )
 
-// A list is a range of sizes that can be chosen by itself. Each CUDA engine has two.
-type list struct {
-	// The sizes are the multiples of step that lie above after, up to last.
-	after, last, step int
-	// required is the size that the list must reach.
-	required int
-	// size is the size that a shape needs, or 0 if it never runs in this list.
-	size func(bucketing.Shape) int
-	// buckets are the graphs that a size stands for.
-	buckets func(size int) bucketing.Set
-	// pads reports whether the engine pads a shape as far as a bucket. Nil means always.
-	pads func(shape, bucket bucketing.Shape) bool
-}
+type list = bucketing.SizeList
 
 // lists plans for an engine whose buckets have one dimension.
 type lists struct {
@@ -32,48 +19,14 @@ type lists struct {
 	parts [2]list
 }
 
-// largestAdmissible is the size of the largest admissible shape of a phase.
-func largestAdmissible(rules bucketing.Rules, phase bucketing.Phase, size func(bucketing.Shape) int) (largest int) {
-	for _, region := range rules.Admissible() {
-		if region.Phase == phase {
-			largest = max(largest, size(region.Largest()))
+func newLists(job *job, parts []list) *lists {
+	for i := range parts {
+		l := &parts[i]
+		for shape := range job.usage {
+			l.Required = max(l.Required, min(l.Headroom*l.Size(shape), l.Last/l.Step*l.Step))
 		}
 	}
-	return largest
-}
-
-// vllmLists cuts vLLM's one list at the widest decode, which it must hold. Below that a size
-// costs two graphs, and above it one.
-func vllmLists(job *job, v *cuda.VLLM) *lists {
-	widest := largestAdmissible(v, bucketing.Decode, v.Tokens)
-	return &lists{job, [2]list{
-		{last: widest, step: v.Multiple(), required: widest, size: v.Tokens, buckets: v.Buckets},
-		{
-			after: widest, last: v.Limits().MaxNumBatchedTokens, step: v.Multiple(),
-			required: largestAdmissible(v, bucketing.Prefill, v.Tokens), size: v.Tokens, buckets: v.Buckets,
-		},
-	}}
-}
-
-func sglangLists(job *job, s *cuda.SGLang) *lists {
-	of := func(phase bucketing.Phase, last, step int) list {
-		return list{
-			last: last, step: step, required: largestAdmissible(s, phase, cuda.Size), pads: s.Pads,
-			buckets: func(size int) bucketing.Set { return bucketing.Set{cuda.Bucket(phase, size)} },
-			size: func(shape bucketing.Shape) int {
-				if shape.Phase != phase {
-					return 0
-				}
-				return cuda.Size(shape)
-			},
-		}
-	}
-	decode := of(bucketing.Decode, s.Limits().MaxNumSeqs, s.Multiple())
-	// A batch that outgrows the widest graph slows down and grows further, so leave it room.
-	for shape := range job.usage {
-		decode.required = max(decode.required, min(2*decode.size(shape), decode.last/decode.step*decode.step))
-	}
-	return &lists{job, [2]list{decode, of(bucketing.Prefill, s.Limits().MaxNumBatchedTokens, 1)}}
+	return &lists{job, [2]list(parts)}
 }
 
 // echoes are copies of the usage at other sizes, with their weights. They spend spare graphs where
@@ -92,24 +45,24 @@ func (ls *lists) chain(l list) chain {
 	}
 	var steps []step
 	pinned := map[int]bool{}
-	sizes := append(ladder(max(l.after, everySize), l.last, l.step), l.required)
-	for size := l.after; size <= min(l.last, everySize); size += l.step {
+	sizes := append(ladder(max(l.After, everySize), l.Last, l.Step), l.Required)
+	for size := l.After; size <= min(l.Last, everySize); size += l.Step {
 		sizes = append(sizes, size)
 	}
 	for _, bucket := range ls.pinned {
-		pinned[l.size(bucket)] = true
+		pinned[l.Size(bucket)] = true
 	}
 	for _, shape := range ls.usage.Shapes() {
-		if size := l.size(shape); size > 0 {
-			sizes = append(sizes, bucketing.RoundUp(size, l.step))
+		if size := l.Size(shape); size > 0 {
+			sizes = append(sizes, bucketing.RoundUp(size, l.Step))
 			for _, echo := range echoes {
-				scaled := min(int(math.Ceil(float64(size)*echo.scale)), max(size, l.last))
+				scaled := min(int(math.Ceil(float64(size)*echo.scale)), max(size, l.Last))
 				steps = append(steps, step{shape.Phase, scaled, echo.weight * float64(ls.usage[shape])})
 			}
 		}
 	}
 	sizes = slices.AppendSeq(sizes, maps.Keys(pinned))
-	sizes = distinct(slices.DeleteFunc(sizes, func(size int) bool { return size < l.after || size > l.last || size%l.step != 0 }))
+	sizes = distinct(slices.DeleteFunc(sizes, func(size int) bool { return size < l.After || size > l.Last || size%l.Step != 0 }))
 
 	// For each candidate and phase: its graph, and the weight of the steps up to it.
 	graphs := make([]bucketing.Set, len(sizes))
@@ -121,7 +74,7 @@ func (ls *lists) chain(l list) chain {
 	}
 	eager := make([]float64, len(sizes)) // the time of the steps up to each, without graphs
 	for j := 1; j < len(sizes); j++ {
-		graphs[j], eager[j] = l.buckets(sizes[j]), eager[j-1]
+		graphs[j], eager[j] = l.Buckets(sizes[j]), eager[j-1]
 		for _, bucket := range graphs[j] {
 			millis[j][bucket.Phase] = ls.Cost.StepMillis(bucket)
 			eager[j] += upTo[j][bucket.Phase] * bucketing.MissMillis(ls.rules, ls.Cost, bucket)
@@ -131,7 +84,7 @@ func (ls *lists) chain(l list) chain {
 		}
 	}
 
-	required := l.required
+	required := l.Required
 	from := make([]int, len(sizes))
 	for j := 1; j < len(sizes); j++ {
 		if from[j] = from[j-1]; pinned[sizes[j-1]] {
@@ -162,15 +115,15 @@ func (ls *lists) chain(l list) chain {
 // mayFollow reports whether graphs can safely run the smallest steps that the size before cannot.
 func (ls *lists) mayFollow(l list, before int, graphs bucketing.Set) bool {
 	for _, bucket := range graphs {
-		perUnit := l.size(bucket) / cuda.Size(bucket)
+		perUnit := l.Size(bucket) / bucket.Size()
 		size := before/perUnit + 1
 		for _, region := range ls.rules.Admissible() {
-			if region.Phase == bucket.Phase && cuda.Size(region.Smallest()) <= cuda.Size(bucket) {
-				size = max(size, cuda.Size(region.Smallest()))
+			if region.Phase == bucket.Phase && region.Smallest().Size() <= bucket.Size() {
+				size = max(size, region.Smallest().Size())
 			}
 		}
-		shape := cuda.Bucket(bucket.Phase, size)
-		if millis, _ := ls.defaultMillis(shape); ls.Cost.StepMillis(bucket) > ls.MaxSlowdown*millis || l.pads != nil && !l.pads(shape, bucket) {
+		shape := bucketing.SizeBucket(bucket.Phase, size)
+		if millis, _ := ls.defaultMillis(shape); ls.Cost.StepMillis(bucket) > ls.MaxSlowdown*millis || l.Pads != nil && !l.Pads(shape, bucket) {
 			return false
 		}
 	}
@@ -201,7 +154,7 @@ func (ls *lists) pairs(most int) ([]pair, error) {
 		for _, choice := range ls.chain(l).solve(most) {
 			h := &half{choice: choice}
 			for _, size := range choice.sizes {
-				h.buckets = append(h.buckets, l.buckets(size)...)
+				h.buckets = append(h.buckets, l.Buckets(size)...)
 			}
 			h.footprint = ls.footprint(h.buckets...)
 			halves[i] = append(halves[i], h)
@@ -240,7 +193,7 @@ func (ls *lists) plan() (bucketing.Set, []Point, error) {
 	if !ls.spendsBudget() && ls.MaxPaddingPct == 0 {
 		graphs, sizes = len(ls.rules.Default()), 0
 		for _, l := range ls.parts {
-			sizes += len(l.sizesOf(ls.rules.Default()))
+			sizes += len(sizesOf(l, ls.rules.Default()))
 		}
 	}
 	pairs, err := ls.pairs(min(graphs, sizes, maxListLength))
@@ -270,10 +223,10 @@ func (ls *lists) plan() (bucketing.Set, []Point, error) {
 }
 
 // sizesOf lists the sizes of set that belong to l.
-func (l list) sizesOf(set bucketing.Set) []int {
+func sizesOf(l list, set bucketing.Set) []int {
 	var sizes []int
 	for _, bucket := range set {
-		if size := l.size(bucket); size > l.after && size <= l.last {
+		if size := l.Size(bucket); size > l.After && size <= l.Last {
 			sizes = append(sizes, size)
 		}
 	}

@@ -12,9 +12,10 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 func TestPlanRepeatsAndItsCurveIsTrue(t *testing.T) {
@@ -33,7 +34,7 @@ func TestPlanRepeatsAndItsCurveIsTrue(t *testing.T) {
 
 func TestBudgets(t *testing.T) {
 	slow(t)
-	for _, engine := range []string{gaudi.Name, cuda.VLLMName, cuda.SGLangName} {
+	for _, engine := range []string{gaudi.Name, vllm.Name, sglang.Name} {
 		rules := newRules(t, engine, gaudiLimits(64, 2048, 4096, 1000))
 		usage := randomUsage(rand.New(rand.NewPCG(2, 2)), rules, 500)
 
@@ -65,7 +66,7 @@ func TestBudgets(t *testing.T) {
 }
 
 func TestPreviousStaysUnlessTheGainIsWorthACompile(t *testing.T) {
-	rules := newRules(t, cuda.VLLMName, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
+	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
 	previous := mustPlan(t, rules, decodes(10, 20), plan.Options{}).Buckets
 	if result := mustPlan(t, rules, decodes(9, 19), plan.Options{Previous: previous}); !result.KeptPrevious || !slices.Equal(result.Buckets, previous) {
 		t.Errorf("similar traffic gave %v", result.Buckets)
@@ -148,7 +149,7 @@ func TestListsAreSafeOnRandomLimits(t *testing.T) {
 		if limits.SpeculativeTokens == 0 {
 			limits.SizeMultiple = 1 << rng.IntN(3)
 		}
-		rules := newRules(t, []string{cuda.VLLMName, cuda.SGLangName}[seed%2], limits)
+		rules := newRules(t, []string{vllm.Name, sglang.Name}[seed%2], limits)
 		usage := randomUsage(rng, rules, between(rng, 1, 50))
 		given, _ := rules.Load(bucketing.NewSet(usage.Shapes()...))
 		done := mustComplete(t, rules, given...)
@@ -162,8 +163,8 @@ func TestListsAreSafeOnRandomLimits(t *testing.T) {
 			}
 			lookup, lookupDefault, cost := rules.Lookup(set), rules.Lookup(rules.Default()), reference(rules)
 			for _, region := range rules.Admissible() {
-				for size := cuda.Size(region.Smallest()); size <= cuda.Size(region.Largest()); size++ {
-					shape := cuda.Bucket(region.Phase, size)
+				for size := region.Smallest().Size(); size <= region.Largest().Size(); size++ {
+					shape := bucketing.SizeBucket(region.Phase, size)
 					i, d := lookup(shape), lookupDefault(shape)
 					if i < 0 || d >= 0 && cost.StepMillis(set[i]) > 1.5*cost.StepMillis(rules.Default()[d]) {
 						t.Fatalf("%+v: %v is not safe in %v", limits, shape, set)
@@ -193,7 +194,7 @@ func BenchmarkPlan(b *testing.B) {
 		rows, length int
 	}{
 		{gaudi.Name, 10_000, 16384}, {gaudi.Name, 100_000, 16384}, {gaudi.Name, 10_000, 163840},
-		{cuda.VLLMName, 10_000, 16384}, {cuda.SGLangName, 10_000, 16384},
+		{vllm.Name, 10_000, 16384}, {sglang.Name, 10_000, 16384},
 	} {
 		limits := gaudiLimits(256, 8192, size.length, 8000)
 		rules, usage := newRules(b, size.engine, limits), chatUsage(limits, size.rows)

@@ -9,9 +9,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 var (
@@ -29,7 +29,7 @@ func slow(t *testing.T) {
 
 func newRules(t testing.TB, engine string, limits bucketing.Limits) bucketing.Rules {
 	t.Helper()
-	rules, err := engines.New(engine, limits, gaudi.Defaults{})
+	rules, err := known.NewRules(engine, limits, bucketing.Defaults{Version: gaudi.Main})
 	if err != nil {
 		t.Fatal(err)
 	}

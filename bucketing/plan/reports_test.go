@@ -8,9 +8,10 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 // Each test here is a public report of a bad choice of buckets, named by its tracker and number.
@@ -228,12 +229,12 @@ func TestVLLMReports(t *testing.T) {
 		{"vllm 50488", 32, 2048, 16, decodes(32), decode(32, 0), []int{544}},
 		{"TensorRT-LLM 12895", 1024, 8192, 0, decodes(576), decode(576, 0), []int{576, 1024}},
 	} {
-		rules := newRules(t, cuda.VLLMName, bucketing.Limits{MaxNumSeqs: test.seqs, MaxNumBatchedTokens: test.tokens, SpeculativeTokens: test.speculative})
+		rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: test.seqs, MaxNumBatchedTokens: test.tokens, SpeculativeTokens: test.speculative})
 		if test.hole != (bucketing.Shape{}) && rules.Lookup(rules.Default())(test.hole) >= 0 {
 			t.Errorf("%s: the default has a graph for %v", test.report, test.hole)
 		}
 		set := mustPlan(t, rules, test.usage, plan.Options{}).Buckets
-		sizes := cuda.Sizes(set, bucketing.Prefill)
+		sizes := set.Sizes(bucketing.Prefill)
 		missing := slices.ContainsFunc(test.want, func(size int) bool { return !slices.Contains(sizes, size) })
 		illegal := slices.ContainsFunc(sizes, func(size int) bool { return size > test.tokens || size%(1+test.speculative) != 0 })
 		if missing || illegal || len(set) > len(rules.Default()) {
@@ -243,14 +244,14 @@ func TestVLLMReports(t *testing.T) {
 }
 
 func TestVLLM54933ATruncatedListLosesTheWidestDecode(t *testing.T) {
-	rules := newRules(t, cuda.VLLMName, bucketing.Limits{MaxNumSeqs: 6, MaxNumBatchedTokens: 2048, SpeculativeTokens: 6, MaxCaptureSize: 42})
+	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 6, MaxNumBatchedTokens: 2048, SpeculativeTokens: 6, MaxCaptureSize: 42})
 	if !uncovered(rules, rules.Default(), decode(6, 0)) {
 		t.Errorf("the default is %v", rules.Default())
 	}
 }
 
 func TestVLLM20098SmallBatchesNeedAShortList(t *testing.T) {
-	rules := newRules(t, cuda.VLLMName, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
+	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
 	result := mustPlan(t, rules, decodes(1, 2, 3, 4, 5, 6, 7, 8), plan.Options{})
 	if 3*len(result.Buckets) > len(rules.Default()) || len(result.Curve) < 3 {
 		t.Errorf("got %v against %d graphs, and the curve %v", result.Buckets, len(rules.Default()), result.Curve)
@@ -258,7 +259,7 @@ func TestVLLM20098SmallBatchesNeedAShortList(t *testing.T) {
 }
 
 func TestVLLM16716TheBudgetUsesTheMeasuredCaptureTime(t *testing.T) {
-	rules := newRules(t, cuda.VLLMName, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
+	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
 	usage := decodes(3, 20, 40, 60, 80, 100, 120, 140, 160, 180, 200, 220)
 	graphs := func(seconds float64) int {
 		return len(mustPlan(t, rules, usage, plan.Options{Cost: flat(rules, seconds, 0), MaxWarmup: 15 * time.Second}).Buckets)
@@ -269,9 +270,9 @@ func TestVLLM16716TheBudgetUsesTheMeasuredCaptureTime(t *testing.T) {
 }
 
 func TestSGLang33483ABatchPastTheTopGraphGetsRoomAndAWarning(t *testing.T) {
-	rules := newRules(t, cuda.SGLangName, bucketing.Limits{MaxNumSeqs: 4096, MaxNumBatchedTokens: 2048, MaxCaptureSize: 32})
+	rules := newRules(t, sglang.Name, bucketing.Limits{MaxNumSeqs: 4096, MaxNumBatchedTokens: 2048, MaxCaptureSize: 32})
 	result := mustPlan(t, rules, decodes(20, 67, 103), plan.Options{})
-	if sizes := cuda.Sizes(result.Buckets, bucketing.Decode); slices.Max(sizes) < 2*103 || !strings.Contains(strings.Join(result.Warnings, "\n"), "record again") {
+	if sizes := result.Buckets.Sizes(bucketing.Decode); slices.Max(sizes) < 2*103 || !strings.Contains(strings.Join(result.Warnings, "\n"), "record again") {
 		t.Errorf("got %v and %q", sizes, result.Warnings)
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"sort"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 )
 
 // checkUsage refuses usage that cannot guide a plan for these rules.
@@ -32,7 +31,7 @@ func checkUsage(rules bucketing.Rules, usage bucketing.Usage) error {
 func inLimits(rules bucketing.Rules, shape bucketing.Shape) bool {
 	if _, compiles := rules.Fallback(shape); !compiles {
 		limits := rules.Limits()
-		return cuda.Size(shape) <= limits.MaxNumBatchedTokens && (shape.Phase == bucketing.Prefill || shape.Batch <= limits.MaxNumSeqs)
+		return shape.Size() <= limits.MaxNumBatchedTokens && (shape.Phase == bucketing.Prefill || shape.Batch <= limits.MaxNumSeqs)
 	}
 	// The regions of the built-in rules are in order, which makes this search nearly always enough.
 	regions := rules.Admissible()
@@ -52,7 +51,7 @@ const (
 func warnings(rules bucketing.Rules, usage bucketing.Usage, set bucketing.Set) []string {
 	limits, defaults := rules.Limits(), rules.Default()
 	_, compiles := rules.Fallback(bucketing.DecodeShape(1, 1))
-	widest := slices.Max(append(cuda.Sizes(defaults, bucketing.Decode), 0))
+	widest := slices.Max(append(defaults.Sizes(bucketing.Decode), 0))
 	var steps [2]int64
 	var outside, fullBatch, fullCache, pastDefault int64
 	for shape, count := range usage {
@@ -86,7 +85,7 @@ func warnings(rules bucketing.Rules, usage bucketing.Usage, set bucketing.Set) [
 	pressed(fullBatch, "max_num_seqs")
 	pressed(fullCache, "the size of the KV cache")
 	pressed(pastDefault, "the widest default graph, past which steps slow down and batches swell,")
-	if largest, usual := cuda.Sizes(set, bucketing.Prefill), cuda.Sizes(defaults, bucketing.Prefill); !compiles && len(usual) > 0 && slices.Max(largest) > 2*slices.Max(usual) {
+	if largest, usual := set.Sizes(bucketing.Prefill), defaults.Sizes(bucketing.Prefill); !compiles && len(usual) > 0 && slices.Max(largest) > 2*slices.Max(usual) {
 		all = append(all, fmt.Sprintf("the largest size is %d tokens against the default's %d, and the memory pool of the graphs grows with it",
 			slices.Max(largest), slices.Max(usual)))
 	}

@@ -6,10 +6,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 func newBucketsCommand() *cobra.Command {
@@ -30,9 +31,9 @@ func newBucketsCommand() *cobra.Command {
 				if origin.Engine != gaudi.Name && origin.Engine != builtin.Name {
 					return fmt.Errorf("--strategy is for %s and %s only", gaudi.Name, builtin.Name)
 				}
-				env.Defaults.Strategy = gaudi.Strategy(strategy)
+				env.Defaults.Strategy = bucketing.Strategy(strategy)
 			}
-			rules, err := engines.New(origin.Engine, origin.Limits, env.Defaults)
+			rules, err := known.NewRules(origin.Engine, origin.Limits, env.Defaults)
 			if err != nil {
 				return err
 			}

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 // addLimitFlags binds the LIMITS flags to limits. One that is not given stays zero, for
@@ -24,8 +24,8 @@ func addLimitFlags(cmd *cobra.Command, limits *bucketing.Limits) {
 
 // addEngineFlag binds --engine to name.
 func addEngineFlag(cmd *cobra.Command, name *string) {
-	cmd.Flags().Var((*engineName)(name), "engine", "one of "+strings.Join(engines.Names(), ", "))
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("engine", cobra.FixedCompletions(engines.Names(), cobra.ShellCompDirectiveNoFileComp)))
+	cmd.Flags().Var((*engineName)(name), "engine", "one of "+strings.Join(known.Names(), ", "))
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("engine", cobra.FixedCompletions(known.Names(), cobra.ShellCompDirectiveNoFileComp)))
 }
 
 // engineName is a flag for an engine. A misspelt one would otherwise be written to files.
@@ -35,8 +35,8 @@ func (e *engineName) String() string { return string(*e) }
 func (*engineName) Type() string     { return "NAME" }
 
 func (e *engineName) Set(text string) error {
-	if text != "" && !slices.Contains(engines.Names(), text) {
-		return fmt.Errorf("unknown engine %q: want one of %s", text, strings.Join(engines.Names(), ", "))
+	if text != "" && !slices.Contains(known.Names(), text) {
+		return fmt.Errorf("unknown engine %q: want one of %s", text, strings.Join(known.Names(), ", "))
 	}
 	*e = engineName(text)
 	return nil

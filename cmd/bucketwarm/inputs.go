@@ -12,9 +12,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
@@ -75,7 +75,7 @@ func newRules(cmd *cobra.Command, origin configfiles.Origin) (bucketing.Rules, e
 	if origin.Engine == builtin.Name && incomplete {
 		log.Info().Msgf("using the built-in engine's defaults for --%s", flagName(strings.Join(missing.Names, ", --")))
 	}
-	return engines.New(origin.Engine, origin.Limits, env.Defaults)
+	return known.NewRules(origin.Engine, origin.Limits, env.Defaults)
 }
 
 // input is a bucket file, with its usage if it has any, under the rules that apply to it.

@@ -13,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/place"
@@ -155,7 +155,7 @@ func (o *placeOptions) configure(cmd *cobra.Command) (err error) {
 	if flags.Changed("duration") && !flags.Changed("requests") {
 		o.spec.Requests = 0
 	}
-	p.Exact, p.Engine = flags.Changed("requests") || flags.Changed("duration"), cmp.Or(p.Engine, cuda.VLLMName)
+	p.Exact, p.Engine = flags.Changed("requests") || flags.Changed("duration"), cmp.Or(p.Engine, vllm.Name)
 	o.spec.MaxModelLen = cmp.Or(p.Limits.MaxModelLen, p.Model.MaxLen)
 	requests := workload.New(o.spec)
 	if p.Requests, err = requests.Load(); errors.Is(err, workload.ErrUntimed) {

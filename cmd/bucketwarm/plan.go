@@ -13,8 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
@@ -192,7 +193,7 @@ func (o *planOptions) run(cmd *cobra.Command, path string) error {
 }
 
 // countsBlocks is false of the CUDA engines, whose shapes are only requests or a step's tokens.
-func countsBlocks(engine string) bool { return engine != cuda.VLLMName && engine != cuda.SGLangName }
+func countsBlocks(engine string) bool { return engine != vllm.Name && engine != sglang.Name }
 
 func sameFile(a, b string) bool {
 	first, _ := os.Stat(a) // a file that is not there is the same as none

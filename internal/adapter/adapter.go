@@ -15,8 +15,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	sglangrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
 )
 
@@ -67,14 +68,14 @@ func Inspect(name string, cmd Command) (*Engine, error) {
 	switch name {
 	case gaudi.Name:
 		e.dialect, err = inspectGaudi(e, cmd)
-	case cuda.VLLMName:
+	case vllmrules.Name:
 		e.dialect, err = inspectVLLM(e, cmd)
-	case cuda.SGLangName:
+	case sglangrules.Name:
 		e.dialect, err = inspectSGLang(e, cmd)
 	case builtin.Name:
 		return nil, errors.New("the built-in engine needs no wrapper: run bucketwarm serve by itself")
 	default:
-		return nil, fmt.Errorf("%w %q: want %s, %s or %s", ErrUnknownEngine, name, gaudi.Name, cuda.VLLMName, cuda.SGLangName)
+		return nil, fmt.Errorf("%w %q: want %s, %s or %s", ErrUnknownEngine, name, gaudi.Name, vllmrules.Name, sglangrules.Name)
 	}
 	if err != nil {
 		return nil, err
@@ -128,7 +129,7 @@ func (e *Engine) LimitFlags(names []string) (flags []string) {
 		"kv_blocks": "--num-gpu-blocks-override", "max_prefill_batch": "VLLM_PROMPT_BS_BUCKET_MAX",
 		"speculative_tokens": "--speculative-config", "max_capture_size": maxSizeFlag, "size_multiple": "--tensor-parallel-size",
 	}
-	if e.Name == cuda.SGLangName {
+	if e.Name == sglangrules.Name {
 		own = map[string]string{
 			"max_num_seqs": "--max-running-requests", "max_num_batched_tokens": "--chunked-prefill-size", "max_model_len": "--context-length",
 			"block_size": "--page-size", "speculative_tokens": "--speculative-num-draft-tokens", "max_capture_size": maxDecodeFlag, "size_multiple": "--tp-size",
@@ -209,7 +210,7 @@ func (e *Engine) Probe(maxNumSeqs int) (Command, error) {
 // KVSize is the cache that the engine has logged, in blocks of blockSize tokens, or 0 blocks if it
 // has not yet.
 func (e *Engine) KVSize(facts enginelog.Facts) (blocks, blockSize int) {
-	usual := map[string]int{gaudi.Name: enginelog.DefaultGaudiBlockSize, cuda.VLLMName: 16, cuda.SGLangName: 1}
+	usual := map[string]int{gaudi.Name: enginelog.DefaultGaudiBlockSize, vllmrules.Name: 16, sglangrules.Name: 1}
 	blockSize = cmp.Or(facts.Limits.BlockSize, e.Limits.BlockSize, usual[e.Name])
 	return cmp.Or(facts.Limits.KVBlocks, facts.KVTokens/blockSize), blockSize
 }

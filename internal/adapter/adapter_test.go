@@ -10,9 +10,8 @@ import (
 	"testing/fstest"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 // command splits "NAME=VALUE... program arguments..." at spaces.
@@ -176,7 +175,7 @@ func TestApply(t *testing.T) {
 		{"sglang", "new/bin/sglang serve --disable-cuda-graph", "!graphs off"},
 		{"sglang", "new/bin/sglang serve --disable-cuda-graph-padding", "!exactly"},
 	} {
-		rules, err := engines.New(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, gaudi.Defaults{})
+		rules, err := known.NewRules(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, bucketing.Defaults{})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -219,7 +218,7 @@ func FuzzCommandLine(f *testing.F) {
 		if err != nil {
 			return
 		}
-		rules, err := engines.New("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, gaudi.Defaults{})
+		rules, err := known.NewRules("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, bucketing.Defaults{})
 		if err := errors.Join(err, e.Limits.Validate()); err != nil {
 			t.Fatal(err)
 		}

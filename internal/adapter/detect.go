@@ -8,8 +8,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	sglangrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 // Detect tells the engine from its command and, for vLLM, from the devices present. The likely
@@ -18,7 +19,7 @@ import (
 func Detect(cmd Command, likely string) (string, error) { return detect(cmd, likely, os.DirFS("/")) }
 
 func detect(cmd Command, likely string, root fs.FS) (string, error) {
-	likelyVLLM := likely == gaudi.Name || likely == cuda.VLLMName
+	likelyVLLM := likely == gaudi.Name || likely == vllmrules.Name
 	words := cmd.Args
 	if line, ok := cmd.shellLine(); ok {
 		words = line
@@ -27,7 +28,7 @@ func detect(cmd Command, likely string, root fs.FS) (string, error) {
 		// A program such as /usr/bin/vllm, or a module such as sglang.launch_server.
 		switch name, _, _ := strings.Cut(filepath.Base(word), "."); name {
 		case "sglang":
-			return cuda.SGLangName, nil
+			return sglangrules.Name, nil
 		case "vllm":
 			if likelyVLLM {
 				return likely, nil
@@ -35,7 +36,7 @@ func detect(cmd Command, likely string, root fs.FS) (string, error) {
 			return detectDevice(cmd, root)
 		}
 	}
-	if likelyVLLM || likely == cuda.SGLangName {
+	if likelyVLLM || likely == sglangrules.Name {
 		return likely, nil
 	}
 	return "", errors.New("cannot tell the engine from its command: name it with --engine vllm-gaudi, vllm or sglang")
@@ -50,7 +51,7 @@ func detectDevice(cmd Command, root fs.FS) (string, error) {
 	case hasGaudi && !hasCUDA:
 		return gaudi.Name, nil
 	case hasCUDA && !hasGaudi:
-		return cuda.VLLMName, nil
+		return vllmrules.Name, nil
 	case hasGaudi:
 		return "", errors.New("this machine has both Gaudi and NVIDIA devices: choose with --engine vllm-gaudi or --engine vllm")
 	}

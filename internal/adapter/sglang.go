@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	sglangrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
@@ -112,7 +112,7 @@ func (sglang) apply(ctx context.Context, cmd Command, set Set) (Command, bucketi
 	if decode == "" {
 		return Command{}, nil, unsupported("this SGLang is too old to take a list of batch sizes")
 	}
-	rules, ok := set.Rules.(*cuda.SGLang)
+	rules, ok := set.Rules.(*sglangrules.Rules)
 	if !ok {
 		return Command{}, nil, fmt.Errorf("the rules of %s do not suit SGLang", set.Rules.Engine())
 	}
@@ -173,7 +173,7 @@ func helpText(ctx context.Context, cmd Command) string {
 	ctx, cancel := context.WithTimeout(ctx, helpTime)
 	defer cancel()
 	var text strings.Builder
-	log := enginelog.New(cuda.SGLangName, enginelog.Options{})
+	log := enginelog.New(sglangrules.Name, enginelog.Options{})
 	child, err := supervisor.Start(supervisor.Command{Args: cmd.withArgs("--help").Args, Env: cmd.Env, Watch: func(line []byte) bool {
 		log.Line(line)
 		if facts := log.Facts(); facts.Model != "" || facts.Ready { // a script has dropped the flag

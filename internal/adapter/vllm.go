@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
 )
 
@@ -116,14 +116,14 @@ func (v vllm) apply(_ context.Context, cmd Command, set Set) (Command, bucketing
 	if release, old := installedBefore(cmd, "vllm", version{0, 11, 1}); old {
 		return Command{}, nil, unsupported(fmt.Sprintf("vLLM %v has no %s: that takes 0.11.1 or later", release, sizesFlag))
 	}
-	rules, ok := set.Rules.(*cuda.VLLM)
+	rules, ok := set.Rules.(*vllmrules.Rules)
 	if !ok {
 		return Command{}, nil, fmt.Errorf("the rules of %s do not suit vLLM", set.Rules.Engine())
 	}
 
 	// vLLM refuses a size to compile that is within the list's range and not in it.
 	held, _ := rules.Load(set.Buckets)
-	largest := slices.Max(append(cuda.Sizes(held, bucketing.Prefill), 0))
+	largest := slices.Max(append(held.Sizes(bucketing.Prefill), 0))
 	for _, size := range compilation.numbers("compile_sizes") {
 		if size < largest {
 			held, _ = rules.Load(held.Union(rules.Buckets(size)))

@@ -12,7 +12,6 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 )
 
@@ -55,7 +54,7 @@ func TestUsageTravelsWithItsOrigin(t *testing.T) {
 }
 
 func TestMetrics(t *testing.T) {
-	rules, err := builtin.New(bucketing.Limits{}, gaudi.Defaults{})
+	rules, err := builtin.New(bucketing.Limits{}, bucketing.Defaults{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -9,8 +9,9 @@ import (
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	sglangrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/files/lines"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
@@ -50,8 +51,8 @@ type Imported struct {
 // Import reads the named engine's files in constant memory. Steps come only from the best channel
 // among them, since the others repeat it. decodeLogInterval is as in [Options].
 func Import(engine string, limits bucketing.Limits, decodeLogInterval int, inputs ...Input) (Imported, error) {
-	if !slices.Contains([]string{gaudi.Name, cuda.VLLMName, cuda.SGLangName}, engine) {
-		return Imported{}, fmt.Errorf("cannot import from engine %q: want %s, %s or %s", engine, gaudi.Name, cuda.VLLMName, cuda.SGLangName)
+	if !slices.Contains([]string{gaudi.Name, vllmrules.Name, sglangrules.Name}, engine) {
+		return Imported{}, fmt.Errorf("cannot import from engine %q: want %s, %s or %s", engine, gaudi.Name, vllmrules.Name, sglangrules.Name)
 	}
 	im := importer{engine: engine, given: limits, interval: decodeLogInterval, found: map[Channel]*Imported{}}
 	im.Limits = limits

@@ -14,8 +14,9 @@ import (
 	"sync"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	sglangrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 // Bounds on what a log can make us remember.
@@ -116,9 +117,9 @@ func New(engine string, options Options) *Log {
 	switch engine {
 	case gaudi.Name:
 		l.rules = slices.Concat(gaudiRules, serverRules)
-	case cuda.VLLMName:
+	case vllmrules.Name:
 		l.rules = slices.Concat(vllmRules, serverRules)
-	case cuda.SGLangName:
+	case sglangrules.Name:
 		l.rules = sglangRules
 	default:
 		l.rules = serverRules
@@ -243,9 +244,9 @@ func ModelName(model string) string {
 // NoStepsError explains a log or a run in which an engine reported no step.
 func NoStepsError(engine string) error {
 	advice := map[string]string{
-		gaudi.Name:      "start the engine with VLLM_PROFILER_ENABLED=true and give its server_events_*.json files, or with VLLM_DEBUG=fwd and give its log",
-		cuda.VLLMName:   "start the engine with --enable-logging-iteration-details, at log level INFO, with one API server and without --disable-log-stats",
-		cuda.SGLangName: "start the engine with --decode-log-interval 1 at --log-level info, and save its standard error",
+		gaudi.Name:       "start the engine with VLLM_PROFILER_ENABLED=true and give its server_events_*.json files, or with VLLM_DEBUG=fwd and give its log",
+		vllmrules.Name:   "start the engine with --enable-logging-iteration-details, at log level INFO, with one API server and without --disable-log-stats",
+		sglangrules.Name: "start the engine with --decode-log-interval 1 at --log-level info, and save its standard error",
 	}
 	return fmt.Errorf("no steps of %s found: %s; then send it traffic", engine, advice[engine])
 }

@@ -7,7 +7,8 @@ import (
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 const (
@@ -45,7 +46,7 @@ type view struct {
 func viewsOf(rules bucketing.Rules) []view {
 	all, several := bucketing.Interval{Min: 1, Max: bucketing.MaxBatch}, bucketing.Interval{Min: 2, Max: bucketing.MaxBatch}
 	query, batch := dimension{"query length (tokens)", 1, queryOf}, dimension{"batch size", 1, batchOf}
-	if engine := rules.Engine(); engine == cuda.VLLMName || engine == cuda.SGLangName {
+	if engine := rules.Engine(); engine == vllm.Name || engine == sglang.Name {
 		return []view{
 			{"Prefill", bucketing.Prefill, all, dimension{"tokens in the step", 1, queryOf}, batch, true},
 			{"Decode", bucketing.Decode, all, dimension{"requests in the step", 1, batchOf}, query, true},
@@ -76,7 +77,7 @@ func (v view) clip(regions []bucketing.Region) (parts []bucketing.Region) {
 // place is where a step or bucket lies in the view.
 func (v view) place(shape bucketing.Shape) (x, y int) {
 	if v.sizesOnly {
-		return cuda.Size(shape), 1
+		return shape.Size(), 1
 	}
 	return v.x.get(shape), v.y.get(shape)
 }

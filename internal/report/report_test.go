@@ -17,9 +17,9 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
@@ -33,7 +33,7 @@ var (
 
 // newSet has the default set if it is given no buckets.
 func newSet(t testing.TB, engine string, limits bucketing.Limits, usage bucketing.Usage, buckets ...bucketing.Shape) Set {
-	rules, err := engines.New(engine, limits, gaudi.Defaults{})
+	rules, err := known.NewRules(engine, limits, bucketing.Defaults{})
 	if err != nil {
 		t.Fatal(err)
 	}

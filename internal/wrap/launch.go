@@ -11,12 +11,12 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/calibrate"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 // launch is one way to start the engine.
@@ -113,7 +113,7 @@ func (r *Run) apply(ctx context.Context, file configfiles.File) (launch, error) 
 		return fallBack(fmt.Errorf("%s was made for %s, and this is %s", path, file.Engine, name))
 	}
 	var err error
-	config.Rules, err = engines.New(name, r.engine.InForce(file.Limits, enginelog.Facts{}), config.Env.Defaults)
+	config.Rules, err = known.NewRules(name, r.engine.InForce(file.Limits, enginelog.Facts{}), config.Env.Defaults)
 	if missing, ok := errors.AsType[*bucketing.MissingLimitsError](err); ok {
 		return fallBack(fmt.Errorf("cannot make %s safe without %s: give the engine %s, or add limits to the file",
 			path, strings.Join(missing.Names, ", "), strings.Join(r.engine.LimitFlags(missing.Names), ", ")))

@@ -8,11 +8,12 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
@@ -89,7 +90,7 @@ func (w *watcher) watch() error {
 func (w *watcher) look(ended bool) {
 	facts := w.log.Facts()
 	// SGLang answers before its trial request has run, so where it logs its start, that counts.
-	healthy := closed(w.run.health.answered) && (w.run.engine.Name != cuda.SGLangName || facts.KVTokens == 0)
+	healthy := closed(w.run.health.answered) && (w.run.engine.Name != sglang.Name || facts.KVTokens == 0)
 	becameReady := w.readyAt.IsZero() && (facts.Ready || healthy)
 	if becameReady {
 		w.readyAt = time.Now()
@@ -180,7 +181,7 @@ func (w *watcher) settle(facts enginelog.Facts) {
 		expected = w.rules.Limits()
 	}
 	limits := w.run.engine.Actual(expected, facts)
-	rules, err := engines.New(w.run.engine.Name, limits, w.run.options.Env.Defaults)
+	rules, err := known.NewRules(w.run.engine.Name, limits, w.run.options.Env.Defaults)
 	if w.checked = true; err != nil {
 		w.run.options.Log.Debug().Err(err).Msg("the engine's rules are not known")
 		return
@@ -252,7 +253,7 @@ func (w *watcher) stopRecording(cause error) {
 // countMisses logs each shape that had no graph, once.
 func (w *watcher) countMisses(usage bucketing.Usage, facts enginelog.Facts) {
 	misses := w.log.TakeMisses()
-	if w.run.engine.Name == cuda.VLLMName && w.lookup != nil { // it does not report them itself
+	if w.run.engine.Name == vllm.Name && w.lookup != nil { // it does not report them itself
 		for shape, count := range usage {
 			if shape.Phase == bucketing.Decode && w.lookup(shape) < 0 {
 				misses[shape] = count

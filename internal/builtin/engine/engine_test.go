@@ -16,7 +16,6 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
@@ -43,7 +42,7 @@ func counting(_ context.Context, _ bucketing.Shape, batch decoder.Batch) (decode
 // start runs an engine until stop is called or the test ends. A nil runner is the real decoder.
 func start(t *testing.T, limits bucketing.Limits, runner Runner) (e *Engine, stop func()) {
 	t.Helper()
-	rules, err := builtin.New(limits, gaudi.Defaults{})
+	rules, err := builtin.New(limits, bucketing.Defaults{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
@@ -41,7 +41,7 @@ var a100s = Cluster{Nodes: 1, DevicesPerNode: 4, DeviceBytes: 80 << 30, Utilizat
 func distServeSetting(t testing.TB, engine string) Problem {
 	p := Problem{
 		Model: opt(t, 40, 40, 5120), Cluster: a100s, MaxPipeline: 8,
-		Engine: cuda.VLLMName, Policy: scheduler.PrefillFirst,
+		Engine: vllm.Name, Policy: scheduler.PrefillFirst,
 		Limits: bucketing.Limits{MaxNumSeqs: 1024, MaxNumBatchedTokens: map[string]int{"vllm": 16384, "distserve": 8192}[engine], MaxModelLen: 2048, BlockSize: 16},
 		SLO:    results.SLO{TTFT: 200 * time.Millisecond, TPOT: 100 * time.Millisecond}, AttainmentPct: 90,
 	}
@@ -193,7 +193,7 @@ func BenchmarkSearchCluster(b *testing.B) {
 		Model:   Model{Layers: 80, Heads: 64, KVHeads: 8, WeightBytes: 138e9, KVBytesPerToken: 320 << 10},
 		Cluster: Cluster{Nodes: 4, DevicesPerNode: 8, DeviceBytes: 80 << 30, Utilization: 0.9, ReservedBytes: 2 << 30, LinkRate: 300e9, NetworkRate: 12.5e9},
 		Costs:   must[map[int]*bucketing.CostModel](b)(ReadCosts([]string{path}, fit.Group{Model: "llama2-70b", Device: "h100-80gb"}, 16)),
-		Engine:  cuda.VLLMName, MaxPipeline: 4, PrefixCaching: true,
+		Engine:  vllm.Name, MaxPipeline: 4, PrefixCaching: true,
 		SLO: results.SLO{TTFT: time.Second, TPOT: 60 * time.Millisecond}, AttainmentPct: 90,
 		Requests: must[[]workload.Request](b)(workload.New(workload.Spec{Requests: 2000, MaxModelLen: 4096}).Load()),
 	}

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
@@ -152,7 +152,7 @@ func (p *Problem) prepare() error {
 	if err := p.Limits.Require("max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size"); err != nil {
 		return err
 	}
-	if _, err := engines.New(p.Engine, p.Limits.Or(bucketing.Limits{KVBlocks: 1 << 16}), gaudi.Defaults{}); err != nil {
+	if _, err := known.NewRules(p.Engine, p.Limits.Or(bucketing.Limits{KVBlocks: 1 << 16}), bucketing.Defaults{}); err != nil {
 		return err
 	}
 	p.Policy = cmp.Or(p.Policy, scheduler.PolicyOf(p.Engine))

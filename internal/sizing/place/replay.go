@@ -7,8 +7,7 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/simulate"
@@ -67,7 +66,7 @@ func (r *replay) instance(role string, parallel Parallel, batches int, requests 
 	stride := 1
 	if r.instances != nil {
 		// A round is not a forward pass. For the shapes, follow one batch with its share of the load.
-		if config.Rules, err = engines.New(r.Engine, config.Limits, gaudi.Defaults{}); err != nil {
+		if config.Rules, err = known.NewRules(r.Engine, config.Limits, bucketing.Defaults{}); err != nil {
 			return nil, config, err
 		}
 		r.instances = append(r.instances, Instance{Role: role, Parallel: parallel, Rules: config.Rules})

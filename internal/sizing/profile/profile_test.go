@@ -17,7 +17,6 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
@@ -183,7 +182,7 @@ func TestGridKeepsWithinTheLimits(t *testing.T) {
 			}
 		}
 	})
-	rules, err := builtin.New(bucketing.Limits{}, gaudi.Defaults{})
+	rules, err := builtin.New(bucketing.Limits{}, bucketing.Defaults{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -14,7 +14,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
 	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/enginelog"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
@@ -124,7 +124,7 @@ func (e *Engine) probe(ctx context.Context, maxNumSeqs int, timeout time.Duratio
 	switch limits := facts.Limits; {
 	case limits.KVBlocks > 0:
 		p.Outcome, p.KVBlocks, p.BlockSize, p.Detail = Started, limits.KVBlocks, limits.BlockSize, ""
-		if e.Name != cuda.SGLangName { // its limit is on prefill alone
+		if e.Name != sglang.Name { // its limit is on prefill alone
 			p.StepTokens = limits.MaxNumBatchedTokens
 		}
 	case ctx.Err() != nil:

@@ -2,7 +2,8 @@ package scheduler
 
 import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
 
 // Pass is one forward pass of a step. On a CUDA engine it can have both kinds of work.
@@ -21,7 +22,7 @@ type Splitter struct {
 }
 
 // OnePass reports whether the named engine runs the prompts and decodes of a step in one pass.
-func OnePass(engine string) bool { return engine == cuda.VLLMName || engine == cuda.SGLangName }
+func OnePass(engine string) bool { return engine == vllm.Name || engine == sglang.Name }
 
 // NewSplitter returns the splitter for the engine of rules.
 func NewSplitter(rules bucketing.Rules) *Splitter {

@@ -12,7 +12,7 @@ import (
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/cuda"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
 )
 
 // Policy is how prompts and running sequences share the steps.
@@ -31,7 +31,7 @@ const (
 
 // PolicyOf is the default policy of the named engine.
 func PolicyOf(engine string) Policy {
-	if engine == cuda.SGLangName {
+	if engine == sglang.Name {
 		return PrefillFirst
 	}
 	return Chunked

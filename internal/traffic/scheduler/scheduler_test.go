@@ -13,8 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
@@ -224,7 +223,7 @@ func TestSplit(t *testing.T) {
 		{"vllm-gaudi", bucketing.Limits{ContiguousPA: true}, "(decode, 1, 32) (prefill, 1, 352, 14) (prefill, 1, 100) (prefill, 1, 120) (prefill, 1, 1100)"},
 		{"vllm", usual, "(prefill, 1, 1673)"},
 	} {
-		rules := must(engines.New(test.engine, test.limits.Or(usual), gaudi.Defaults{}))
+		rules := must(known.NewRules(test.engine, test.limits.Or(usual), bucketing.Defaults{}))
 		s := started(Config{Limits: usual})
 		for _, prompt := range []int{300, 2100, 100, 120, 1100} {
 			must(0, s.Add(&Sequence{Prompt: prompt, Output: 5}))
@@ -243,7 +242,7 @@ func TestSplit(t *testing.T) {
 
 func TestStepsAllocateNothing(t *testing.T) {
 	limits := bucketing.Limits{KVBlocks: 200, MaxPrefillBatch: 4}.Or(usual)
-	s, splitter := started(Config{limits, Greedy}), NewSplitter(must(engines.New("builtin", limits, gaudi.Defaults{})))
+	s, splitter := started(Config{limits, Greedy}), NewSplitter(must(known.NewRules("builtin", limits, bucketing.Defaults{})))
 	for i := range 1000 {
 		must(0, s.Add(&Sequence{Prompt: 300 + i, Output: 400, Hashes: []uint64{0, uint64(1 + i%7)}}))
 	}

@@ -11,8 +11,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/engines"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
@@ -28,7 +27,7 @@ func must[T any](value T, err error) T {
 }
 
 func rulesOf(engine string, limits bucketing.Limits) bucketing.Rules {
-	return must(engines.New(engine, limits.Or(builtin.DefaultLimits()), gaudi.Defaults{}))
+	return must(known.NewRules(engine, limits.Or(builtin.DefaultLimits()), bucketing.Defaults{Version: "main"}))
 }
 
 func run(config Config, requests ...workload.Request) Result {
@@ -84,7 +83,7 @@ func TestRunApart(t *testing.T) {
 }
 
 func TestUsageAndPaddingAgreeWithEvaluate(t *testing.T) {
-	for _, engine := range engines.Names() {
+	for _, engine := range known.Names() {
 		rules := rulesOf(engine, bucketing.Limits{})
 		result := run(Config{Rules: rules}, workload.Request{Input: 2100, Output: 100}, workload.Request{Input: 77, Output: 300})
 		want := bucketing.Evaluate(rules, bucketing.ReferenceCost(128), rules.Default(), result.Usage)
