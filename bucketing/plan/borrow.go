@@ -3,6 +3,7 @@ package plan
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -16,8 +17,15 @@ func (b borrower) plan() (bucketing.Set, []Point, error) {
 }
 
 func (b borrower) complete() (bucketing.Set, error) {
-	for set := b.pinned; ; {
-		safety := bucketing.Check(b.rules, b.Cost, set)
+	set := b.pinned.Union(bucketing.TraitsOf(b.rules).Pinned)
+	for _, shape := range slices.Backward(bucketing.Outliers(b.rules, b.usage)) {
+		if b.rules.Lookup(set)(shape) < 0 {
+			bucket, _ := b.rules.Fallback(shape)
+			set, _ = b.rules.Load(set.Union(bucketing.Set{bucket}))
+		}
+	}
+	for {
+		safety := bucketing.Assess(b.rules, set, nil, b.Criteria)
 		shape := safety.Slowest
 		if !safety.Covered {
 			shape = safety.Uncovered[0].Smallest()

@@ -26,8 +26,20 @@ const maxGiven = 20_000
 //
 // Where vllm-gaudi can warm only one more bucket for a query length and the cover needs a wider
 // one than was given, the wider one takes its place.
+//
+// Deprecated: use [CompleteFor].
 func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Completion, error) {
-	job, err := newJob(rules, bucketing.Usage{}, Options{Cost: options.Cost, MaxSlowdown: options.MaxSlowdown, Align: options.Align})
+	return complete(rules, buckets, nil, options)
+}
+
+// CompleteFor keeps what the engine can use of buckets, and adds the fewest that make the set safe
+// by [bucketing.Assess] with the same arguments. usage may be nil.
+func CompleteFor(rules bucketing.Rules, buckets bucketing.Set, usage bucketing.Usage, criteria bucketing.Criteria) (Completion, error) {
+	return complete(rules, buckets, usage, Options{Criteria: criteria})
+}
+
+func complete(rules bucketing.Rules, buckets bucketing.Set, usage bucketing.Usage, options Options) (Completion, error) {
+	job, err := newJob(rules, bucketing.Usage{}, options)
 	if err != nil {
 		return Completion{}, err
 	}
@@ -46,6 +58,16 @@ func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Co
 			return Completion{}, err
 		}
 		set = job.reachable(set)
+		if err := job.verify(set); err != nil {
+			return Completion{}, err
+		}
+	}
+
+	if job.usage = usage; len(usage) > 0 && job.verify(set) != nil {
+		job.pinned = set
+		if set, err = (borrower{job}).complete(); err != nil {
+			return Completion{}, err
+		}
 		if err := job.verify(set); err != nil {
 			return Completion{}, err
 		}
@@ -86,5 +108,5 @@ func (j *job) warmable(loaded bucketing.Set) bucketing.Set {
 
 // reachable leaves out the buckets that no step can run in.
 func (j *job) reachable(set bucketing.Set) bucketing.Set {
-	return set.Without(bucketing.Check(j.rules, j.Cost, set).Unreachable)
+	return set.Without(bucketing.Assess(j.rules, set, nil, j.Criteria).Unreachable)
 }

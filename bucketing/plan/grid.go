@@ -243,7 +243,7 @@ func (g *grid) plan() (bucketing.Set, []Point, error) {
 
 	points := make([]Point, len(curve))
 	for i, l := range curve {
-		points[i] = Point{l.graphs(), g.paddingPct(new(l.total()))}
+		points[i] = Point{Graphs: l.graphs(), PaddingPct: g.paddingPct(new(l.total()))}
 	}
 	return chosen.set(), points, nil
 }

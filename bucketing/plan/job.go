@@ -32,11 +32,13 @@ type solver interface {
 
 func newJob(rules bucketing.Rules, usage bucketing.Usage, options Options) (*job, error) {
 	j := &job{Options: options, rules: rules, usage: usage, lookupDefault: rules.Lookup(rules.Default())}
-	if j.Cost == nil {
-		j.Cost = bucketing.ReferenceCost(rules.Limits().BlockSize)
+	if model, ok := j.Cost.(*bucketing.CostModel); ok {
+		j.Criteria.Cost = model
 	}
-	j.MaxSlowdown = cmp.Or(j.MaxSlowdown, bucketing.DefaultMaxSlowdown)
-	j.Align = cmp.Or(j.Align, rules.Limits().BlockSize)
+	j.Criteria.MaxSlowdown = cmp.Or(j.Criteria.MaxSlowdown, j.MaxSlowdown)
+	j.Criteria = j.Criteria.For(rules)
+	j.Cost, j.MaxSlowdown = j.Criteria.Cost, j.Criteria.MaxSlowdown
+	j.Align = cmp.Or(j.Align, bucketing.TraitsOf(rules).QueryStep)
 	model, _ := j.Cost.(*bucketing.CostModel)
 	switch {
 	case !(j.MaxSlowdown >= 1):
@@ -119,10 +121,8 @@ func (j *job) admit(graphs int, least footprint) error {
 
 // verify checks a solver's answer by the engine's own rules.
 func (j *job) verify(set bucketing.Set) error {
-	safety := bucketing.Check(j.rules, j.Cost, set)
-	if !safety.Safe(j.MaxSlowdown) {
-		return fmt.Errorf("%w: the best found has %d uncovered regions, problems %v and a slowdown of %.2f at %v",
-			ErrNoSafeSet, len(safety.Uncovered), safety.Problems, safety.WorstSlowdown, safety.Slowest)
+	if assessment := bucketing.Assess(j.rules, set, j.usage, j.Criteria); !assessment.Safe {
+		return fmt.Errorf("%w: in the best found, %s", ErrNoSafeSet, assessment.Failures[0])
 	}
 	return nil
 }

@@ -211,7 +211,7 @@ func (ls *lists) plan() (bucketing.Set, []Point, error) {
 	}
 	curve := make([]Point, len(front))
 	for i, p := range front {
-		curve[i] = Point{p.graphs, ls.paddingPct(p.set())}
+		curve[i] = Point{Graphs: p.graphs, PaddingPct: ls.paddingPct(p.set())}
 	}
 	pick := slices.IndexFunc(front, func(p pair) bool { return p.millis <= front[len(front)-1].millis*(1+hair) })
 	if ls.MaxPaddingPct > 0 {
