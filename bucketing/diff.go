@@ -6,7 +6,8 @@ import "strconv"
 type Difference struct {
 	Added   Set `json:"added"`
 	Removed Set `json:"removed"`
-	Kept    int `json:"kept"`
+	// Kept is the number of buckets that both sets have.
+	Kept int `json:"kept"`
 }
 
 // Diff compares two sets.
@@ -16,33 +17,42 @@ func Diff(before, after Set) Difference {
 }
 
 // Empty reports whether the sets are the same.
-func (d Difference) Empty() bool { return len(d.Added)+len(d.Removed) == 0 }
+func (d Difference) Empty() bool { return len(d.Added) == 0 && len(d.Removed) == 0 }
 
-// Change is a setting that has two values.
+// Change is a setting that has one value before and another after.
 type Change struct {
 	Name   string `json:"name"`
 	Before string `json:"before"`
 	After  string `json:"after"`
 }
 
-// DiffLimits lists the limits that both sides know and that differ. A side that knows MaxNumSeqs
-// is taken to know its modes too: with no max_prefill_batch, it has one prompt a prefill.
+// DiffLimits lists the limits that both sides know and that differ.
+//
+// A mode, such as speculative decoding, is zero both when it is off and when it is unknown. A side
+// that knows MaxNumSeqs is taken to know its modes too, so there zero means off.
 func DiffLimits(before, after Limits) []Change {
-	var changes []Change
 	modesKnown := before.MaxNumSeqs > 0 && after.MaxNumSeqs > 0
 	if modesKnown {
-		plain := Limits{MaxPrefillBatch: 1, SizeMultiple: 1}
-		before, after = before.Or(plain), after.Or(plain)
+		modesOff := Limits{MaxPrefillBatch: 1, SizeMultiple: 1}
+		before = before.Or(modesOff)
+		after = after.Or(modesOff)
 	}
-	others := after.Fields()
+
+	var changes []Change
+	afterFields := after.Fields()
 	for i, field := range before.Fields() {
-		a, b := *field.Value, *others[i].Value
-		if known := a > 0 && b > 0 || modesKnown && field.Value == &before.SpeculativeTokens; known && a != b {
-			changes = append(changes, Change{field.Name, strconv.Itoa(a), strconv.Itoa(b)})
+		was, is := *field.Value, *afterFields[i].Value
+		zeroMeansOff := modesKnown && field.Value == &before.SpeculativeTokens
+		if was != is && (was > 0 && is > 0 || zeroMeansOff) {
+			changes = append(changes, Change{Name: field.Name, Before: strconv.Itoa(was), After: strconv.Itoa(is)})
 		}
 	}
 	if modesKnown && before.ContiguousPA != after.ContiguousPA {
-		changes = append(changes, Change{"contiguous_pa", strconv.FormatBool(before.ContiguousPA), strconv.FormatBool(after.ContiguousPA)})
+		changes = append(changes, Change{
+			Name:   "contiguous_pa",
+			Before: strconv.FormatBool(before.ContiguousPA),
+			After:  strconv.FormatBool(after.ContiguousPA),
+		})
 	}
 	return changes
 }

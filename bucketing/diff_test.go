@@ -9,7 +9,9 @@ import (
 
 func ExampleDiff() {
 	kept := bucketing.PrefillShape(1, 512, 0)
-	d := bucketing.Diff(bucketing.NewSet(kept, bucketing.DecodeShape(8, 64)), bucketing.NewSet(bucketing.DecodeShape(8, 128), kept))
+	before := bucketing.NewSet(kept, bucketing.DecodeShape(8, 64))
+	after := bucketing.NewSet(kept, bucketing.DecodeShape(8, 128))
+	d := bucketing.Diff(before, after)
 	fmt.Println(d.Removed, d.Added, d.Kept)
 	// Output: [(decode, 8, 64)] [(decode, 8, 128)] 1
 }

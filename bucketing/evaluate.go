@@ -11,7 +11,7 @@ type Evaluation struct {
 	Steps  int64 `json:"steps"`
 	// Misses is the number of steps that have no bucket.
 	Misses int64 `json:"steps_without_bucket"`
-	// ColdSteps are the misses that would wait for a compile.
+	// ColdSteps would wait for a compile: they miss, or land in a bucket that is never warmed.
 	ColdSteps int64 `json:"cold_steps"`
 	// OutsideLimits are the misses that the engine cannot run under these limits, so they were
 	// recorded under others. They are not cold, and not part of the padding.
@@ -33,7 +33,7 @@ type BucketLoad struct {
 // Evaluate runs usage through the engine's lookup, on the set that it loads from buckets. It gives
 // figures and no verdict; [Assess] gives both.
 func Evaluate(rules Rules, cost Cost, buckets Set, usage Usage) Evaluation {
-	loaded, _ := rules.Load(buckets)
+	loaded, problems := rules.Load(buckets)
 	result := Evaluation{Graphs: len(Graphs(rules, loaded)), Buckets: make([]BucketLoad, len(loaded))}
 	for i, bucket := range loaded {
 		result.Buckets[i].Bucket = bucket
@@ -69,6 +69,12 @@ func Evaluate(rules Rules, cost Cost, buckets Set, usage Usage) Evaluation {
 			load.WastedMillis += padded - unpadded
 		case !route.Eager:
 			result.ColdSteps += count
+		}
+	}
+	for _, problem := range problems {
+		i, found := slices.BinarySearchFunc(loaded, problem.Bucket, Shape.Compare)
+		if found && problem.Fate == NeverWarmed {
+			result.ColdSteps += result.Buckets[i].Steps
 		}
 	}
 	if needed > 0 {

@@ -6,7 +6,7 @@ import "slices"
 const maxIndexCells = 1 << 22
 
 // FirstFit returns the lookup that takes, of the buckets that a shape fits, the first in the order
-// of prefer. It answers from a table, in constant time.
+// of prefer. It answers from a table in constant time, unless the set is too large for one.
 func FirstFit(set Set, prefer func(a, b Shape) int) Lookup {
 	order := make([]int, len(set))
 	for i := range order {
@@ -14,44 +14,53 @@ func FirstFit(set Set, prefer func(a, b Shape) int) Lookup {
 	}
 	slices.SortStableFunc(order, func(i, j int) int { return prefer(set[i], set[j]) })
 
-	prefill, decode := newIndex(set, order, Prefill), newIndex(set, order, Decode)
-	if prefill == nil || decode == nil {
-		return func(shape Shape) int {
-			for _, i := range order {
-				if shape.Fits(set[i]) {
-					return i
-				}
-			}
-			return -1
-		}
+	indexes := [...]*index{Prefill: newIndex(set, order, Prefill), Decode: newIndex(set, order, Decode)}
+	if indexes[Prefill] == nil || indexes[Decode] == nil {
+		return scan(set, order)
 	}
-	phases := [2]*index{prefill, decode}
 	return func(shape Shape) int {
-		x := phases[shape.Phase&1]
+		x := indexes[shape.Phase&1] // the mask spares a bounds check
 		if uint(shape.Batch) >= uint(len(x.batch)) || uint(shape.Query) >= uint(len(x.query)) ||
 			uint(shape.Blocks) >= uint(len(x.blocks)) {
 			return -1
 		}
-		return int(x.cells[x.cell(shape)])
+		return int(x.cells[x.cellOf(shape)])
 	}
 }
 
-// index cuts one phase's shapes into cells at its buckets' dimensions, and holds each cell's
-// answer. batch, query and blocks map a dimension's value to its offset in cells.
-type index struct {
-	batch, query, blocks []int32
-	cells                []int32
+// scan is the lookup that tries each bucket in order.
+func scan(set Set, order []int) Lookup {
+	return func(shape Shape) int {
+		for _, i := range order {
+			if shape.Fits(set[i]) {
+				return i
+			}
+		}
+		return -1
+	}
 }
 
-func (x *index) cell(s Shape) int32 { return x.batch[s.Batch] + x.query[s.Query] + x.blocks[s.Blocks] }
+// An index answers the lookups of one phase. It cuts the shapes into cells at the sizes of the
+// buckets, so that all shapes of a cell fit the same buckets.
+type index struct {
+	// batch, query and blocks map a size to an offset. A shape's three offsets add up to its cell.
+	batch, query, blocks []int32
+	// cells has the position of each cell's bucket in the set, or -1.
+	cells []int32
+}
 
-// newIndex returns nil if the tables would be too large.
+func (x *index) cellOf(s Shape) int32 {
+	return x.batch[s.Batch] + x.query[s.Query] + x.blocks[s.Blocks]
+}
+
+// newIndex returns nil if the tables would be too large. order lists the positions in set from the
+// most preferred bucket to the least, and a bucket's rank is its place in that list.
 func newIndex(set Set, order []int, phase Phase) *index {
 	cuts := CutsOf(set.Phase(phase))
 	if len(cuts.Batch) == 0 {
 		return &index{}
 	}
-	// Each dimension gets a spare last cell, which no bucket reaches.
+	// Each dimension gets a spare last cell, which no bucket reaches, so every real cell has neighbours.
 	queryStride := len(cuts.Blocks) + 1
 	batchStride := queryStride * (len(cuts.Query) + 1)
 	size := batchStride * (len(cuts.Batch) + 1)
@@ -62,30 +71,34 @@ func newIndex(set Set, order []int, phase Phase) *index {
 		batch:  offsets(cuts.Batch, batchStride),
 		query:  offsets(cuts.Query, queryStride),
 		blocks: offsets(cuts.Blocks, 1),
-		cells:  slices.Repeat([]int32{int32(len(order))}, size),
 	}
+
+	noRank := int32(len(order))
+	ranks := slices.Repeat([]int32{noRank}, size)
 	for rank, i := range order {
 		if set[i].Phase == phase {
-			x.cells[x.cell(set[i])] = int32(rank)
+			ranks[x.cellOf(set[i])] = int32(rank)
 		}
 	}
-	// A cell fits whatever its three larger neighbours fit.
-	for b := range slices.Backward(cuts.Batch) {
-		for q := range slices.Backward(cuts.Query) {
-			row := b*batchStride + q*queryStride
-			for c := row + len(cuts.Blocks) - 1; c >= row; c-- {
-				x.cells[c] = min(x.cells[c], x.cells[c+1], x.cells[c+queryStride], x.cells[c+batchStride])
+	// A cell fits its own bucket, and whatever its three larger neighbours fit.
+	for batch := range slices.Backward(cuts.Batch) {
+		for query := range slices.Backward(cuts.Query) {
+			row := batch*batchStride + query*queryStride
+			for cell := row + len(cuts.Blocks) - 1; cell >= row; cell-- {
+				ranks[cell] = min(ranks[cell], ranks[cell+1], ranks[cell+queryStride], ranks[cell+batchStride])
 			}
 		}
 	}
-	byRank := append(slices.Clone(order), -1)
-	for c, rank := range x.cells {
-		x.cells[c] = int32(byRank[rank])
+
+	positions := append(slices.Clone(order), -1) // by rank, with noRank last
+	for cell, rank := range ranks {
+		ranks[cell] = int32(positions[rank])
 	}
+	x.cells = ranks
 	return x
 }
 
-// offsets maps each value up to the last cut to stride times the position of the cut that holds it.
+// offsets maps each size up to the last cut to stride times the position of the cut that holds it.
 func offsets(cuts []int, stride int) []int32 {
 	table := make([]int32, 0, slices.Max(cuts)+1)
 	for i, cut := range cuts {

@@ -9,15 +9,18 @@ import (
 
 // Limits are the engine settings that bound shapes. A zero field is unknown or does not apply.
 type Limits struct {
+	// MaxNumSeqs and MaxNumBatchedTokens are the most sequences and the most tokens in a step.
 	MaxNumSeqs          int `json:"max_num_seqs,omitzero"`
 	MaxNumBatchedTokens int `json:"max_num_batched_tokens,omitzero"`
-	MaxModelLen         int `json:"max_model_len,omitzero"`
-	BlockSize           int `json:"block_size,omitzero"`
-	KVBlocks            int `json:"kv_blocks,omitzero"`
+	// MaxModelLen is the most tokens in a sequence.
+	MaxModelLen int `json:"max_model_len,omitzero"`
+	// The KV cache has KVBlocks blocks of BlockSize tokens.
+	BlockSize int `json:"block_size,omitzero"`
+	KVBlocks  int `json:"kv_blocks,omitzero"`
 
 	// MaxPrefillBatch is how many prompts may share a prefill. Zero means one.
 	MaxPrefillBatch int `json:"max_prefill_batch,omitzero"`
-	// ContiguousPA makes a decode's blocks the highest block id in use, not a sum (vllm-gaudi).
+	// ContiguousPA makes a decode's blocks the highest block id in use, and not a sum.
 	ContiguousPA bool `json:"contiguous_pa,omitzero"`
 	// SpeculativeTokens is the number of draft tokens in each decode step.
 	SpeculativeTokens int `json:"speculative_tokens,omitzero"`
@@ -32,9 +35,9 @@ type Limits struct {
 // LimitField is one whole-number field of [Limits], for code that treats them all alike.
 type LimitField struct {
 	Name  string // as in files; the flag has dashes
-	Help  string
-	Max   int
-	Value *int
+	Help  string // for the flag
+	Max   int    // the largest valid value
+	Value *int   // the field itself
 }
 
 // Fields lists the whole-number fields of l, which is all but ContiguousPA.

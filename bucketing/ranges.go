@@ -2,7 +2,7 @@ package bucketing
 
 import "fmt"
 
-// Range is a ladder of sizes: Min doubled while it is below Step, then the multiples of Step up
+// Range is a rising list of sizes: Min doubled while it is below Step, then the multiples of Step up
 // to Max.
 type Range struct {
 	Min  int `json:"min"`
@@ -17,7 +17,8 @@ const MaxBuckets = 1 << 20
 func (r Range) Validate() error {
 	switch {
 	case r.Min < 0 || r.Step < 1 || r.Max > MaxBlocks:
-		return fmt.Errorf("range %v needs a min of 0 or more, a step of 1 or more and a max of at most %d", r, MaxBlocks)
+		return fmt.Errorf("range %v needs a min of 0 or more, a step of 1 or more and a max of at most %d",
+			r, MaxBlocks)
 	case r.Min > r.Max:
 		return fmt.Errorf("range %v has its min above its max", r)
 	case (r.Max-r.Min)/r.Step > MaxBuckets:
@@ -26,11 +27,12 @@ func (r Range) Validate() error {
 	return nil
 }
 
-// Sizes lists the sizes of a valid range. A Max that is not on the ladder is left out.
+// Sizes lists the sizes of a valid range. A Max that is not a multiple of Step is left out.
 func (r Range) Sizes() []int {
 	var sizes []int
 	if r.Min == 0 {
-		sizes, r.Min = []int{0}, r.Step
+		sizes = append(sizes, 0)
+		r.Min = r.Step
 	}
 	for size := r.Min; size < r.Step && size <= r.Max; size *= 2 {
 		sizes = append(sizes, size)
@@ -70,15 +72,10 @@ func (r Ranges) Buckets(limits Limits) (Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	tokens, lastBlocks := limits.MaxNumBatchedTokens, MaxBlocks
-	if cache, step := limits.KVBlocks, r.DecodeBlocks.Step; cache >= step {
-		lastBlocks = (cache/step + 1) * step
-	} else if cache > 0 {
-		lastBlocks = cache
-	}
+	lastBlocks := r.lastBlocks(limits.KVBlocks)
 	var set Set
 	for _, bucket := range prefill {
-		if tokens == 0 || bucket.Batch*bucket.Query <= tokens {
+		if limits.MaxNumBatchedTokens == 0 || bucket.Size() <= limits.MaxNumBatchedTokens {
 			set = append(set, bucket)
 		}
 	}
@@ -88,6 +85,18 @@ func (r Ranges) Buckets(limits Limits) (Set, error) {
 		}
 	}
 	return NewSet(set...), nil
+}
+
+// lastBlocks is the most blocks that a decode bucket keeps with a cache of that size, if it is known.
+func (r Ranges) lastBlocks(cache int) int {
+	step := r.DecodeBlocks.Step
+	switch {
+	case cache == 0:
+		return MaxBlocks
+	case cache < step:
+		return cache
+	}
+	return (cache/step + 1) * step
 }
 
 // Product lists every combination of the sizes. It refuses an invalid shape, and more than
@@ -101,7 +110,7 @@ func Product(phase Phase, batches, queries, blocks []int) ([]Shape, error) {
 	for _, batch := range batches {
 		for _, query := range queries {
 			for _, block := range blocks {
-				shape := Shape{phase, batch, query, block}
+				shape := Shape{Phase: phase, Batch: batch, Query: query, Blocks: block}
 				if err := shape.Validate(); err != nil {
 					return nil, err
 				}

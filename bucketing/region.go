@@ -106,30 +106,37 @@ func (r Region) Split(cuts Cuts) iter.Seq[Region] {
 	}
 }
 
-// mergeGaps joins neighbouring regions that have no bucket. A shape with more blocks than one that
-// has no bucket has none either, so a joined region may take in such shapes to stay a box.
+// mergeGaps joins neighbouring regions that have no bucket, so that a person can read the list.
 func mergeGaps(gaps []Region) []Region {
-	for _, along := range []func(*Region) *Interval{
-		func(r *Region) *Interval { return &r.Blocks },
-		func(r *Region) *Interval { return &r.Query },
-		func(r *Region) *Interval { return &r.Batch },
-	} {
-		slices.SortFunc(gaps, func(a, b Region) int { return a.Smallest().Compare(b.Smallest()) })
-		merged := gaps[:0]
-		latest := map[Region]int{} // by the dimensions that must be equal
-		for _, gap := range gaps {
-			others := gap
-			*along(&others), others.Blocks = Interval{}, Interval{}
-			i, ok := latest[others]
-			if ok && along(&merged[i]).Max+1 == along(&gap).Min && merged[i].Blocks.Min <= gap.Blocks.Min {
-				along(&merged[i]).Max = along(&gap).Max
-				merged[i].Blocks.Max = max(merged[i].Blocks.Max, gap.Blocks.Max)
+	gaps = mergeAlong(gaps, func(r *Region) *Interval { return &r.Blocks })
+	gaps = mergeAlong(gaps, func(r *Region) *Interval { return &r.Query })
+	return mergeAlong(gaps, func(r *Region) *Interval { return &r.Batch })
+}
+
+// mergeAlong joins the gaps that touch in one dimension and are equal in the others.
+//
+// Their blocks need not be equal. If a shape has no bucket, neither has one with more blocks, so a
+// joined gap may take in such shapes to stay a box.
+func mergeAlong(gaps []Region, dimension func(*Region) *Interval) []Region {
+	slices.SortFunc(gaps, func(a, b Region) int { return a.Smallest().Compare(b.Smallest()) })
+	merged := gaps[:0]
+	latest := map[Region]int{} // positions in merged, by the dimensions that must be equal
+	for _, gap := range gaps {
+		key := gap
+		*dimension(&key) = Interval{}
+		key.Blocks = Interval{}
+
+		if i, found := latest[key]; found {
+			before := &merged[i]
+			touches := dimension(before).Max+1 == dimension(&gap).Min
+			if touches && before.Blocks.Min <= gap.Blocks.Min {
+				dimension(before).Max = dimension(&gap).Max
+				before.Blocks.Max = max(before.Blocks.Max, gap.Blocks.Max)
 				continue
 			}
-			latest[others] = len(merged)
-			merged = append(merged, gap)
 		}
-		gaps = merged
+		latest[key] = len(merged)
+		merged = append(merged, gap)
 	}
-	return gaps
+	return merged
 }

@@ -3,24 +3,30 @@ package bucketing
 import "fmt"
 
 // Rules are one engine's treatment of buckets under fixed limits. Planning, checking, simulating
-// and serving all ask the same Rules. They are safe for concurrent use, and callers do not change
-// what they return.
+// and serving all ask the same Rules, so they cannot disagree about where a step runs.
+//
+// These methods are all that an engine needs. One with special modes adds the optional methods that
+// [TraitsOf], [Graphs], [HasGraph], [Runnable] and [SizeList] describe.
+//
+// Rules are safe for concurrent use, and callers do not change what they return.
 type Rules interface {
 	// Engine is the engine's name, as in bucket files.
 	Engine() string
+	// Limits are the settings that the rules hold under.
 	Limits() Limits
-	// Default is the set that the engine warms when it is given none.
+	// Default is the engine's own list: the set that it warms when it is given none.
 	Default() Set
-	// Admissible lists, without overlap, the shapes that a set must cover.
+	// Admissible lists, without overlap, the shapes that every set must have a bucket for. They
+	// include each shape that the engine can run and that its own list holds.
 	Admissible() []Region
 	// Load returns the set that the engine holds when it is given buckets, and what is wrong
 	// with them.
 	Load(buckets Set) (Set, []Problem)
 	// Lookup returns the engine's choice among the buckets of a loaded set.
 	Lookup(loaded Set) Lookup
-	// Fallback is what runs a shape that has no bucket: a bucket that is compiled while the
-	// request waits or, if compiles is false, the shape itself without a graph, less the dimensions
-	// that the engine does not bucket.
+	// Fallback says what runs a shape that has no bucket. If compiles is true, that is a bucket
+	// which is compiled while the request waits. Otherwise the step runs without a graph, and
+	// bucket is the shape itself, less the dimensions that the engine does not bucket.
 	Fallback(shape Shape) (bucket Shape, compiles bool)
 }
 

@@ -1,7 +1,3 @@
-// Package bucketing is the pure core of bucketwarm: the shapes of forward passes, the sets of
-// buckets that they are padded to, and the measures of how well a set serves some traffic.
-//
-// What differs between engines is behind [Rules]; what differs between devices is behind [Cost].
 package bucketing
 
 import (
@@ -56,9 +52,10 @@ const (
 // Shape is what one forward pass needs. A bucket is a Shape that has a graph.
 type Shape struct {
 	Phase Phase `json:"phase"`
-	Batch int   `json:"batch_size"`
-	// Query is the longest chunk of a prefill, and 1 in decode. On CUDA engines a prefill has
-	// Batch 1 and the tokens of the whole step here.
+	// Batch is the number of sequences.
+	Batch int `json:"batch_size"`
+	// Query is the longest chunk of a prefill, and 1 in decode. On an engine that counts no
+	// blocks, a prefill has Batch 1 and the tokens of the whole step here.
 	Query int `json:"query_len"`
 	// Blocks is the longest cached context of a prefill, or the KV blocks of a whole decode
 	// batch. It is 0 on engines that do not bucket it.
@@ -67,11 +64,13 @@ type Shape struct {
 
 // PrefillShape is batch chunks of up to query tokens, each after up to contextBlocks of cache.
 func PrefillShape(batch, query, contextBlocks int) Shape {
-	return Shape{Prefill, batch, query, contextBlocks}
+	return Shape{Phase: Prefill, Batch: batch, Query: query, Blocks: contextBlocks}
 }
 
 // DecodeShape is one new token for each of batch sequences that hold blocks in all.
-func DecodeShape(batch, blocks int) Shape { return Shape{Decode, batch, 1, blocks} }
+func DecodeShape(batch, blocks int) Shape {
+	return Shape{Phase: Decode, Batch: batch, Query: 1, Blocks: blocks}
+}
 
 // Fits reports whether s can be padded up to bucket.
 func (s Shape) Fits(bucket Shape) bool {

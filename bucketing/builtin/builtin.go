@@ -17,20 +17,26 @@ const Name = "builtin"
 
 // DefaultLimits fill in the limits that [New] is not given.
 func DefaultLimits() bucketing.Limits {
-	return bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 3584}
+	return bucketing.Limits{
+		MaxNumSeqs:          128,
+		MaxNumBatchedTokens: 2048,
+		MaxModelLen:         8192,
+		BlockSize:           128,
+		KVBlocks:            3584,
+	}
 }
 
 // Rules implements [bucketing.Rules] for the built-in runtime.
 type Rules struct {
-	gaudi  *gaudi.Rules
-	cost   bucketing.Cost
-	ladder bucketing.Lookup // in the default set
+	gaudi     *gaudi.Rules
+	cost      bucketing.Cost
+	inOwnList bucketing.Lookup
 }
 
 // New returns the rules for limits, with the default set that defaults selects.
 func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 	if limits.ContiguousPA {
-		return nil, fmt.Errorf("contiguous paged attention is modelled only for %s: %w", gaudi.Name, errors.ErrUnsupported)
+		return nil, fmt.Errorf("the built-in engine has no contiguous paged attention: %w", errors.ErrUnsupported)
 	}
 	limits = limits.Or(DefaultLimits())
 	// The runtime has none of vllm-gaudi's modes, and keeps to the formulas of one version.
@@ -45,7 +51,7 @@ func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 	// However the ranges are overridden, a set must hold a full cache with prefixes shared threefold.
 	inner = inner.Covering(3 * limits.KVBlocks)
 	r := &Rules{gaudi: inner, cost: bucketing.ReferenceCost(limits.BlockSize)}
-	r.ladder = r.Lookup(r.Default())
+	r.inOwnList = r.Lookup(r.Default())
 	return r, nil
 }
 
@@ -71,9 +77,9 @@ func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem)
 	for _, bucket := range buckets {
 		if reason := r.gaudi.DropReason(bucket); reason != "" {
 			problems = append(problems, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: reason})
-		} else {
-			loaded = append(loaded, bucket)
+			continue
 		}
+		loaded = append(loaded, bucket)
 	}
 	return loaded, problems
 }
@@ -94,7 +100,7 @@ func (r *Rules) Lookup(loaded bucketing.Set) bucketing.Lookup {
 
 // Fallback is the shape's bucket in the default set or, past that set, a coarse rounding.
 func (r *Rules) Fallback(shape bucketing.Shape) (bucketing.Shape, bool) {
-	if i := r.ladder(shape); i >= 0 {
+	if i := r.inOwnList(shape); i >= 0 {
 		return r.Default()[i], true
 	}
 	return r.gaudi.Fallback(shape)

@@ -17,7 +17,9 @@ import (
 var (
 	prefill = bucketing.PrefillShape
 	decode  = bucketing.DecodeShape
-	limits  = bucketing.Limits{MaxNumSeqs: 32, MaxNumBatchedTokens: 2048, MaxModelLen: 4096, BlockSize: 128, KVBlocks: 512}
+	limits  = bucketing.Limits{
+		MaxNumSeqs: 32, MaxNumBatchedTokens: 2048, MaxModelLen: 4096, BlockSize: 128, KVBlocks: 512,
+	}
 )
 
 func newRules(t *testing.T, limits bucketing.Limits, defaults bucketing.Defaults) *gaudi.Rules {
@@ -52,12 +54,7 @@ func TestDefaultSetsAndLookupsMatchTheEngine(t *testing.T) {
 		}
 		settings++
 		t.Run(fmt.Sprint(settings, want.Strategy), func(t *testing.T) {
-			var set bucketing.Set
-			for phase, list := range [][][3]int{want.Prefill, want.Decode} {
-				for _, sizes := range list {
-					set = append(set, shapeOf(bucketing.Phase(phase), sizes))
-				}
-			}
+			set := setOf(want.Prefill, want.Decode)
 			rules := newRules(t, want.Limits, bucketing.Defaults{Strategy: want.Strategy, Version: gaudi.Main})
 			if diff := cmp.Diff(set, rules.Default()); diff != "" {
 				t.Fatal(diff)
@@ -66,7 +63,9 @@ func TestDefaultSetsAndLookupsMatchTheEngine(t *testing.T) {
 			for _, row := range want.Lookups {
 				var phase bucketing.Phase
 				var shape, bucket [3]int // a null bucket stays zero
-				if err := errors.Join(json.Unmarshal(row[0], &phase), json.Unmarshal(row[1], &shape), json.Unmarshal(row[2], &bucket)); err != nil {
+				err := errors.Join(
+					json.Unmarshal(row[0], &phase), json.Unmarshal(row[1], &shape), json.Unmarshal(row[2], &bucket))
+				if err != nil {
 					t.Fatal(err)
 				}
 				got := shapeOf(phase, [3]int{})
@@ -106,12 +105,16 @@ func TestLoadNamesEachProblem(t *testing.T) {
 		{"a one-token prompt", limits, prefill(1, 1, 32), nil, bucketing.Dropped},
 		{"fewer blocks than sequences", limits, decode(8, 4), nil, bucketing.Dropped},
 		{"more blocks than the batch holds", limits, decode(2, 999), nil, bucketing.Altered},
-		{"warmup cut short", limits, prefill(1, 2048, 32), []bucketing.Shape{prefill(1, 2048, 0), prefill(1, 2048, 16)}, bucketing.NeverWarmed},
-		{"no bucket without context", limits, prefill(1, 256, 4), []bucketing.Shape{prefill(1, 128, 0)}, bucketing.Misused},
-		{"contiguous row stops short", contiguous, decode(4, 32), []bucketing.Shape{decode(32, 512)}, bucketing.Misused},
+		{
+			"warmup cut short", limits, prefill(1, 2048, 32),
+			bucketing.Set{prefill(1, 2048, 0), prefill(1, 2048, 16)}, bucketing.NeverWarmed,
+		},
+		{"no bucket without context", limits, prefill(1, 256, 4), bucketing.Set{prefill(1, 128, 0)}, bucketing.Misused},
+		{"contiguous row stops short", contiguous, decode(4, 32), bucketing.Set{decode(32, 512)}, bucketing.Misused},
 		{"more blocks than a contiguous cache", contiguous, decode(32, 600), nil, bucketing.Altered},
 	} {
-		_, problems := newRules(t, test.limits, bucketing.Defaults{}).Load(bucketing.NewSet(append(test.others, test.bucket)...))
+		rules := newRules(t, test.limits, bucketing.Defaults{})
+		_, problems := rules.Load(bucketing.NewSet(append(test.others, test.bucket)...))
 		if len(problems) != 1 || problems[0].Bucket != test.bucket || problems[0].Fate != test.want {
 			t.Errorf("%s: got %v, want %v %s", test.name, problems, test.bucket, test.want)
 		}
@@ -135,7 +138,10 @@ func TestFallbackRoundsAsTheEngineDoes(t *testing.T) {
 }
 
 func TestOverridesSteerTheLinearStrategy(t *testing.T) {
-	defaults := bucketing.Defaults{Strategy: bucketing.Linear, PromptQuery: bucketing.Override{Min: new(512), Step: new(1024)}}
+	defaults := bucketing.Defaults{
+		Strategy:    bucketing.Linear,
+		PromptQuery: bucketing.Override{Min: new(512), Step: new(1024)},
+	}
 	got := bucketing.CutsOf(newRules(t, limits, defaults).Default().Phase(bucketing.Prefill)).Query
 	if diff := cmp.Diff([]int{512, 1024, 2048}, got); diff != "" {
 		t.Error(diff)
@@ -148,7 +154,8 @@ func TestOverridesSteerTheLinearStrategy(t *testing.T) {
 
 func TestNewSaysWhatItCannotModel(t *testing.T) {
 	_, err := gaudi.New(bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 8, BlockSize: 1}, bucketing.Defaults{})
-	if missing, ok := errors.AsType[*bucketing.MissingLimitsError](err); !ok || !cmp.Equal(missing.Names, []string{"max_num_batched_tokens", "kv_blocks"}) {
+	missing, ok := errors.AsType[*bucketing.MissingLimitsError](err)
+	if !ok || !cmp.Equal(missing.Names, []string{"max_num_batched_tokens", "kv_blocks"}) {
 		t.Errorf("got %v, want two missing limits", err)
 	}
 }
