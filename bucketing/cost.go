@@ -1,5 +1,10 @@
 package bucketing
 
+import (
+	"math"
+	"sort"
+)
+
 // Cost prices a forward pass. The price is positive and never falls as a shape grows.
 type Cost interface {
 	StepMillis(Shape) float64
@@ -19,7 +24,9 @@ const (
 
 // Of is the value of f for a shape whose blocks hold blockSize tokens.
 func (f Feature) Of(shape Shape, blockSize int) float64 {
-	batch, query, cached := float64(shape.Batch), float64(shape.Query), float64(shape.Blocks*blockSize)
+	batch := float64(shape.Batch)
+	query := float64(shape.Query)
+	cached := float64(shape.Blocks * blockSize)
 	switch {
 	case f == Fixed:
 		return 1
@@ -28,7 +35,7 @@ func (f Feature) Of(shape Shape, blockSize int) float64 {
 	case f == Tokens:
 		return batch * query
 	case shape.Phase == Decode:
-		return cached
+		return cached // its blocks are those of the whole batch, and each is read by one query
 	case f == Context:
 		return batch * cached
 	}
@@ -48,15 +55,20 @@ type Formula struct{ Prefill, Decode []Term }
 // Known reports whether f has terms for both phases.
 func (f Formula) Known() bool { return len(f.Prefill) > 0 && len(f.Decode) > 0 }
 
+// Terms returns the terms of one phase.
+func (f Formula) Terms(phase Phase) []Term {
+	if phase == Decode {
+		return f.Decode
+	}
+	return f.Prefill
+}
+
 // At evaluates f on a shape whose blocks hold blockSize tokens.
 func (f Formula) At(shape Shape, blockSize int) float64 {
-	terms := f.Prefill
-	if shape.Phase == Decode {
-		terms = f.Decode
-	}
 	var sum float64
-	for _, term := range terms {
-		if excess := term.Feature.Of(shape, blockSize) - term.Above; excess > 0 {
+	for _, term := range f.Terms(shape.Phase) {
+		excess := term.Feature.Of(shape, blockSize) - term.Above
+		if excess > 0 {
 			sum += term.Rate * excess
 		}
 	}
@@ -73,7 +85,9 @@ type CostModel struct {
 	Step      Formula // milliseconds
 	Compile   Formula // seconds to compile a bucket and run it once; may be unknown
 	Memory    Formula // bytes that a graph keeps; may be unknown
-	// Measured has the step times that were taken at some buckets, in [Shape.Compare] order.
+	// Measured has the step times that were taken at some buckets, in [Shape.Compare] order. No
+	// bucket should be slower than one that it fits in. They override Step, so a cliff between two
+	// buckets survives that no smooth formula could follow.
 	Measured []Measurement
 	// Assumed means that Step is a guess wherever Measured does not pin it down. A set must then be
 	// safe by every cost of [CostModel.Family], and not by Step alone.
@@ -86,21 +100,60 @@ type Measurement struct {
 	Millis float64
 }
 
-// ReferenceCost is the default: a roofline estimate for a model of 8B parameters. It is not a
-// measurement, and has no compile time or memory.
+// ReferenceCost is a roofline estimate for a model of 8B parameters. It is not a measurement, and
+// has no compile time or memory.
 func ReferenceCost(blockSize int) *CostModel {
 	return &CostModel{
 		Name:      "reference (a roofline estimate for an 8B model, not a measurement)",
 		BlockSize: blockSize,
 		Step: Formula{
-			Prefill: []Term{{Feature: Fixed, Rate: 4}, {Feature: Tokens, Rate: 0.053}, {Feature: Attention, Rate: 2.6e-6}},
-			Decode:  []Term{{Feature: Fixed, Rate: 8}, {Feature: Sequences, Rate: 0.02}, {Feature: Context, Rate: 0.0084 / 128}},
+			Prefill: []Term{
+				{Feature: Fixed, Rate: 4},
+				{Feature: Tokens, Rate: 0.053},
+				{Feature: Attention, Rate: 2.6e-6},
+			},
+			Decode: []Term{
+				{Feature: Fixed, Rate: 8},
+				{Feature: Sequences, Rate: 0.02},
+				{Feature: Context, Rate: 0.0084 / 128},
+			},
 		},
 	}
 }
 
-// StepMillis implements [Cost].
-func (m *CostModel) StepMillis(shape Shape) float64 { return m.Step.At(shape, m.BlockSize) }
+// StepMillis implements [Cost]. It is the value of Step, kept within the [CostModel.Bounds] of shape.
+// All three never fall as a shape grows, so neither does the result.
+func (m *CostModel) StepMillis(shape Shape) float64 {
+	millis := m.Step.At(shape, m.BlockSize)
+	if len(m.Measured) == 0 {
+		return millis
+	}
+	least, most := m.Bounds(shape)
+	return max(least, min(millis, most))
+}
+
+// Bounds says what the measurements alone tell of a shape's time. It is at least that of any
+// measured bucket that fits in it, and at most that of any that it fits in. Where there is none,
+// the bound is 0 or +Inf. At a measured bucket the two are equal.
+func (m *CostModel) Bounds(shape Shape) (least, most float64) {
+	// Measured is sorted, so the buckets that fit in shape end where those that it fits in begin.
+	split := sort.Search(len(m.Measured), func(i int) bool { return m.Measured[i].Bucket.Compare(shape) >= 0 })
+
+	most = math.Inf(1)
+	for i := split; i < len(m.Measured) && m.Measured[i].Bucket.Phase == shape.Phase; i++ {
+		larger := &m.Measured[i]
+		if larger.Millis < most && shape.Fits(larger.Bucket) {
+			most = larger.Millis
+		}
+	}
+	for i := min(split, len(m.Measured)-1); i >= 0 && m.Measured[i].Bucket.Phase >= shape.Phase; i-- {
+		smaller := &m.Measured[i]
+		if smaller.Millis > least && smaller.Bucket.Fits(shape) {
+			least = smaller.Millis
+		}
+	}
+	return least, most
+}
 
 // CompileSeconds is the time to warm buckets one after another, or 0 if it is unknown.
 func (m *CostModel) CompileSeconds(buckets ...Shape) float64 { return m.total(m.Compile, buckets) }

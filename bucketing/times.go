@@ -1,6 +1,10 @@
 package bucketing
 
-import "math"
+import (
+	"maps"
+	"math"
+	"slices"
+)
 
 // Times is what was measured of each bucket.
 type Times map[Shape]Timing
@@ -33,6 +37,53 @@ func (h Histogram) Observe(millis float64) {
 		bin := math.Round(math.Log(millis) / math.Log(binGrowth))
 		h[int(min(max(bin, MinBin), MaxBin))]++
 	}
+}
+
+// Count is the number of durations in h.
+func (h Histogram) Count() int64 {
+	var count int64
+	for _, n := range h {
+		count += n
+	}
+	return count
+}
+
+// Quantile returns the duration, in milliseconds, that the given share of h does not exceed. That is
+// the centre of a bin, so it is right to within 2%. It is 0 if h is empty.
+func (h Histogram) Quantile(share float64) float64 {
+	rank := share * float64(h.Count())
+	var passed int64
+	for _, bin := range slices.Sorted(maps.Keys(h)) {
+		passed += h[bin]
+		if passed > 0 && float64(passed) >= rank {
+			return binMillis(bin)
+		}
+	}
+	return 0
+}
+
+// CountBetween is the number of durations whose bins are centred from least to most milliseconds.
+func (h Histogram) CountBetween(least, most float64) int64 {
+	var count int64
+	for bin, n := range h {
+		millis := binMillis(bin)
+		if least <= millis && millis <= most {
+			count += n
+		}
+	}
+	return count
+}
+
+func binMillis(bin int) float64 { return math.Pow(binGrowth, float64(bin)) }
+
+// Observe counts the time of one pass in a bucket.
+func (t Times) Observe(bucket Shape, millis float64) {
+	timing := t[bucket]
+	if timing.Steps == nil {
+		timing.Steps = Histogram{}
+		t[bucket] = timing
+	}
+	timing.Steps.Observe(millis)
 }
 
 // Add adds other to t, and shares no memory with it. Step times add up. Of two warmups the longer

@@ -9,6 +9,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/regress"
 )
 
 // largeBatch is where DistServe changes to its second decode formula.
@@ -26,14 +27,12 @@ func DistServe(measurements []Measurement) (Result, error) {
 	return fitWith(fitDistServe, measurements)
 }
 
-func fitDistServe(points []point, _ []bucketing.Term) ([]bucketing.Term, map[point]bool) {
+func fitDistServe(points []regress.Point, _ []bucketing.Term) ([]bucketing.Term, []regress.Point) {
 	terms := prefillTerms([3]float64{})
-	if points[0].shape.Phase == bucketing.Decode {
+	if points[0].Shape.Phase == bucketing.Decode {
 		terms = decodeTerms([3]float64{}, largeBatch, 0)
 	}
-	r := newRegression(points, terms, 1e-5) // just enough to settle a term that no point shows
-	r.solveRelative()
-	return r.result(), nil
+	return regress.LeastSquares(points, terms), nil
 }
 
 func prefillTerms(abc [3]float64) []bucketing.Term {

@@ -9,15 +9,16 @@ import (
 	"gonum.org/v1/gonum/mat"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/regress"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
 // publishedError is the mean error, with each point left out in turn, of DistServe's formula as
 // it fits it: ordinary least squares on relative errors, with coefficients of either sign.
-func publishedError(t *testing.T, points []point, terms []bucketing.Term) (meanPct float64) {
-	row := func(p point) (cells []float64) {
+func publishedError(t *testing.T, points []regress.Point, terms []bucketing.Term) (meanPct float64) {
+	row := func(p regress.Point) (cells []float64) {
 		for _, term := range terms {
-			cells = append(cells, term.Feature.Of(p.shape, p.blockSize)/p.median)
+			cells = append(cells, term.Feature.Of(p.Shape, p.BlockSize)/p.Value)
 		}
 		return cells
 	}
@@ -60,8 +61,8 @@ func TestFiguresSplitwise(t *testing.T) {
 			t.Errorf("%v: the figures leave out %v", result.Group, result.Outliers)
 		}
 		row := [4]float64{
-			result.Accuracy[0].MeanErrorPct, publishedError(t, points(group, stepTime, bucketing.Prefill), prefillTerms([3]float64{})),
-			result.Accuracy[1].MeanErrorPct, publishedError(t, points(group, stepTime, bucketing.Decode), decodeTerms([3]float64{}, 0, 0)[:3]),
+			result.Accuracy[0].MeanErrorPct, publishedError(t, regress.OfPhase(stepTime.points(group), bucketing.Prefill), prefillTerms([3]float64{})),
+			result.Accuracy[1].MeanErrorPct, publishedError(t, regress.OfPhase(stepTime.points(group), bucketing.Decode), decodeTerms([3]float64{}, 0, 0)[:3]),
 		}
 		t.Logf("%v: prefill %.1f%% (DistServe %.1f%%), decode %.2f%% (DistServe %.2f%%)", result.Group, row[0], row[1], row[2], row[3])
 		for i := range mean {

@@ -1,14 +1,23 @@
+// Package fit turns a table of measured forward passes into a cost model, and says how far to
+// trust it. It reads the tables of the profile command and of Splitwise, and DistServe's
+// coefficients. The times in a recording are fitted by package costfit, with the same solver.
 package fit
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/regress"
 )
+
+// ErrNothingMeasured is the error for measurements that hold no value.
+var ErrNothingMeasured = errors.New("no step time, compile time or graph memory was measured")
 
 // Result is a fitted model, and how far to trust it.
 type Result struct {
@@ -21,12 +30,22 @@ type Result struct {
 	Warnings []string  `json:"warnings"`
 }
 
+// newResult has empty lists, which JSON shows as such and not as null.
+func newResult(group Group) Result {
+	return Result{Group: group, Accuracy: []Accuracy{}, Outliers: []Outlier{}, Warnings: []string{}}
+}
+
+func (r *Result) warnf(format string, args ...any) {
+	r.Warnings = append(r.Warnings, fmt.Sprintf(format, args...))
+}
+
 // Accuracy is the relative error on shapes that were left out of the fit, each in its turn.
 type Accuracy struct {
-	Quantity string          `json:"quantity"` // step_ms, compile_seconds or graph_bytes
+	// Quantity is step_ms, compile_seconds or graph_bytes.
+	Quantity string          `json:"quantity"`
 	Phase    bucketing.Phase `json:"phase"`
 	Shapes   int             `json:"shapes"`
-	// HeldOut is the number of shapes behind the errors: 0 if there were too few to leave any out.
+	// HeldOut is the number of shapes behind the errors. It is 0 if there were too few to leave any out.
 	HeldOut      int     `json:"held_out"`
 	MeanErrorPct float64 `json:"mean_error_pct"`
 	MaxErrorPct  float64 `json:"max_error_pct"`
@@ -41,129 +60,140 @@ type Outlier struct {
 }
 
 func (o Outlier) String() string {
-	return fmt.Sprintf("%v has %s %.4g where the other shapes suggest %.4g", o.Shape, o.Quantity, o.Measured, o.Expected)
+	return fmt.Sprintf("%v has %s %.4g where the other shapes suggest %.4g",
+		o.Shape, o.Quantity, o.Measured, o.Expected)
 }
 
 // quantity is one of the three things that a cost model predicts.
 type quantity struct {
-	name    string // its column
-	label   string
-	of      func(Measurement) float64
-	formula func(*bucketing.CostModel) *bucketing.Formula
-	prior   bucketing.Formula // its proportions, where the measurements do not give them
+	column string // in a table, and in JSON
+	label  string // in a sentence
+	of     func(Measurement) float64
+	// prior has the proportions to keep where the measurements do not give them.
+	prior bucketing.Formula
 }
 
 var (
-	flat = bucketing.Formula{Prefill: []bucketing.Term{{Rate: 1}}, Decode: []bucketing.Term{{Rate: 1}}}
-
 	stepTime = quantity{
-		"step_ms", "step time", func(m Measurement) float64 { return m.StepMillis },
-		func(c *bucketing.CostModel) *bucketing.Formula { return &c.Step }, bucketing.ReferenceCost(0).Step,
+		column: "step_ms",
+		label:  "step time",
+		of:     func(m Measurement) float64 { return m.StepMillis },
+		prior:  bucketing.ReferenceCost(0).Step,
 	}
-	quantities = []quantity{stepTime, {
-		"compile_seconds", "compile time", func(m Measurement) float64 { return m.CompileSeconds },
-		func(c *bucketing.CostModel) *bucketing.Formula { return &c.Compile }, flat,
-	}, {
-		"graph_bytes", "graph memory", func(m Measurement) float64 { return float64(m.GraphBytes) },
-		func(c *bucketing.CostModel) *bucketing.Formula { return &c.Memory }, flat,
-	}}
+	compileTime = quantity{
+		column: "compile_seconds",
+		label:  "compile time",
+		of:     func(m Measurement) float64 { return m.CompileSeconds },
+		prior:  regress.Flat(),
+	}
+	graphMemory = quantity{
+		column: "graph_bytes",
+		label:  "graph memory",
+		of:     func(m Measurement) float64 { return float64(m.GraphBytes) },
+		prior:  regress.Flat(),
+	}
 )
 
-// termsOf points to the terms of one phase.
-func termsOf(f *bucketing.Formula, phase bucketing.Phase) *[]bucketing.Term {
-	if phase == bucketing.Decode {
-		return &f.Decode
+// points gives the median of q for each shape that has a value, in the order of the shapes.
+func (q quantity) points(measurements []Measurement) []regress.Point {
+	repeats := map[regress.Point][]float64{}
+	for _, m := range measurements {
+		value := q.of(m)
+		if value > 0 && !m.OutOfMemory {
+			key := regress.Point{Shape: m.Shape, BlockSize: m.BlockSize}
+			repeats[key] = append(repeats[key], value)
+		}
 	}
-	return &f.Prefill
+	points := slices.SortedFunc(maps.Keys(repeats), func(a, b regress.Point) int {
+		return cmp.Or(a.Shape.Compare(b.Shape), a.BlockSize-b.BlockSize)
+	})
+	for i, key := range points {
+		points[i].Value = regress.Median(repeats[key])
+		points[i].Repeats = int64(len(repeats[key]))
+	}
+	return points
 }
 
-// method fits the points of one phase, of which there is at least one.
-type method func(points []point, prior []bucketing.Term) (terms []bucketing.Term, outliers map[point]bool)
-
-// ErrNothingMeasured is the error for measurements that hold no value.
-var ErrNothingMeasured = errors.New("no step time, compile time or graph memory was measured")
-
 // Fit fits a model to the measurements of one group, taking the median of each shape's repeats.
-// Without step times the model keeps those of [bucketing.ReferenceCost], and its name says so.
+// Without step times the model has those of [bucketing.UnmeasuredCost], and its name says so.
 // The result does not depend on the order of the measurements.
-func Fit(measurements []Measurement) (Result, error) { return fitWith(fitHinges, measurements) }
+func Fit(measurements []Measurement) (Result, error) { return fitWith(regress.Robust, measurements) }
 
-func fitWith(stepMethod method, measurements []Measurement) (Result, error) {
+func fitWith(stepMethod regress.Method, measurements []Measurement) (Result, error) {
 	if len(measurements) == 0 {
 		return Result{}, ErrNothingMeasured
 	}
-	result := Result{Group: measurements[0].Group, Outliers: []Outlier{}, Warnings: []string{}}
+	result := newResult(measurements[0].Group)
+	model := &result.Model
 	for _, m := range measurements {
 		if m.Group != result.Group {
-			return Result{}, fmt.Errorf("measurements of both %v and %v: each needs a model of its own", result.Group, m.Group)
+			return Result{}, fmt.Errorf("measurements of both %v and %v: each needs a model of its own",
+				result.Group, m.Group)
 		}
 		if err := m.validate(); err != nil {
 			return Result{}, err
 		}
-		result.Model.BlockSize = max(result.Model.BlockSize, m.BlockSize)
+		model.BlockSize = max(model.BlockSize, m.BlockSize)
 	}
+
 	var fitted []string
-	for _, q := range quantities {
-		fit := method(fitHinges)
-		if q.name == stepTime.name {
-			fit = stepMethod
+	fit := func(q quantity, method regress.Method) bucketing.Formula {
+		points := q.points(measurements)
+		if len(points) == 0 {
+			return bucketing.Formula{}
 		}
-		if result.add(q, fit, measurements) {
-			fitted = append(fitted, q.label)
-		}
+		fitted = append(fitted, q.label)
+		return result.fitQuantity(q, method, points)
 	}
+	model.Step = fit(stepTime, stepMethod)
+	model.Compile = fit(compileTime, regress.Robust)
+	model.Memory = fit(graphMemory, regress.Robust)
 	if len(fitted) == 0 {
 		return Result{}, ErrNothingMeasured
 	}
-	result.Model.Name = fmt.Sprintf("%v (fitted to measured %s", result.Group, strings.Join(fitted, ", "))
-	if !result.Model.Step.Known() {
-		result.Model.Step = bucketing.ReferenceCost(0).Step
-		result.Model.Name += "; step time is the reference estimate, not a measurement"
+
+	source := "fitted to measured " + strings.Join(fitted, ", ")
+	if !model.Step.Known() {
+		model.Step = bucketing.UnmeasuredCost(model.BlockSize).Step
+		model.Assumed = true
+		source += "; step time is the reference estimate, not a measurement"
 	}
-	result.Model.Name += ")"
+	model.Name = fmt.Sprintf("%v (%s)", result.Group, source)
 	return result, nil
 }
 
-// add fits one quantity, and reports whether it was measured at all.
-func (r *Result) add(q quantity, fit method, measurements []Measurement) bool {
-	byPhase := [2][]point{points(measurements, q, bucketing.Prefill), points(measurements, q, bucketing.Decode)}
-	if len(byPhase[0])+len(byPhase[1]) == 0 {
-		return false
+// fitQuantity fits one formula, and adds its outliers, accuracy and warnings to r.
+func (r *Result) fitQuantity(q quantity, method regress.Method, points []regress.Point) bucketing.Formula {
+	formula, outliers := regress.Formula(method, points, q.prior)
+	for _, p := range outliers {
+		expected := formula.At(p.Shape, p.BlockSize)
+		r.Outliers = append(r.Outliers, Outlier{Quantity: q.column, Shape: p.Shape, Measured: p.Value, Expected: expected})
 	}
+
+	kept := slices.DeleteFunc(points, func(p regress.Point) bool { return slices.Contains(outliers, p) })
 	for _, phase := range []bucketing.Phase{bucketing.Prefill, bucketing.Decode} {
-		points, prior, terms := byPhase[phase], *termsOf(&q.prior, phase), termsOf(q.formula(&r.Model), phase)
-		if len(points) == 0 {
-			other := 1 - phase
-			scale := scaleOf(byPhase[other], *termsOf(&q.prior, other))
-			for _, term := range prior {
-				term.Rate *= scale
-				*terms = append(*terms, term)
-			}
-			r.Warnings = append(r.Warnings, fmt.Sprintf("no %v %s was measured: it is estimated from that of %v", phase, q.label, other))
+		ofPhase := regress.OfPhase(kept, phase)
+		if len(ofPhase) == 0 {
+			r.warnf("no %v %s was measured: it is estimated from that of %v", phase, q.label, kept[0].Shape.Phase)
 			continue
 		}
-		var outliers map[point]bool
-		*terms, outliers = fit(points, prior)
-		for _, p := range points {
-			if outliers[p] {
-				r.Outliers = append(r.Outliers, Outlier{q.name, p.shape, p.median, p.predict(*terms)})
-			}
-		}
-		accuracy := holdOut(fit, slices.DeleteFunc(points, func(p point) bool { return outliers[p] }), prior)
-		accuracy.Quantity, accuracy.Phase = q.name, phase
+		accuracy := crossValidate(method, ofPhase, q.prior.Terms(phase))
+		accuracy.Quantity = q.column
+		accuracy.Phase = phase
 		r.Accuracy = append(r.Accuracy, accuracy)
 		if accuracy.HeldOut == 0 {
-			r.Warnings = append(r.Warnings, fmt.Sprintf("%v %s rests on too few shapes (%d) to tell its error: measure at least %d", phase, q.label, accuracy.Shapes, fewestToHoldOut))
+			r.warnf("%v %s rests on too few shapes (%d) to tell its error: measure at least %d",
+				phase, q.label, accuracy.Shapes, fewestToHoldOut)
 		}
 	}
-	return true
+	return formula
 }
 
 const fewestToHoldOut = 4
 
-// holdOut predicts each point from a fit that did not see it. Up to 44 points are left out one
-// at a time; more are left out in fewer, larger parts, which bounds the work.
-func holdOut(fit method, points []point, prior []bucketing.Term) Accuracy {
+// crossValidate predicts each point from a fit that did not see it. Up to 44 points are left out
+// one at a time. More are left out in fewer, larger parts, which bounds the work.
+func crossValidate(method regress.Method, points []regress.Point, prior []bucketing.Term) Accuracy {
 	accuracy := Accuracy{Shapes: len(points)}
 	if len(points) < fewestToHoldOut {
 		return accuracy
@@ -171,17 +201,17 @@ func holdOut(fit method, points []point, prior []bucketing.Term) Accuracy {
 	accuracy.HeldOut = len(points)
 	folds := min(len(points), max(5, 2000/len(points)))
 	for fold := range folds {
-		var kept, left []point
+		var kept, heldOut []regress.Point
 		for i, p := range points {
 			if i%folds == fold {
-				left = append(left, p)
+				heldOut = append(heldOut, p)
 			} else {
 				kept = append(kept, p)
 			}
 		}
-		terms, _ := fit(kept, prior)
-		for _, p := range left {
-			errorPct := 100 * math.Abs(p.predict(terms)/p.median-1)
+		terms, _ := method(kept, prior)
+		for _, p := range heldOut {
+			errorPct := 100 * math.Abs(p.Predict(terms)/p.Value-1)
 			accuracy.MeanErrorPct += errorPct / float64(len(points))
 			accuracy.MaxErrorPct = max(accuracy.MaxErrorPct, errorPct)
 		}
