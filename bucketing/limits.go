@@ -24,13 +24,29 @@ type Limits struct {
 	ContiguousPA bool `json:"contiguous_pa,omitzero"`
 	// SpeculativeTokens is the number of draft tokens in each decode step.
 	SpeculativeTokens int `json:"speculative_tokens,omitzero"`
-	// MaxCaptureSize is the largest step that the engine keeps a device graph for by itself. Each
-	// engine's rules say in what unit. Zero means the engine's usual value.
+	// MaxCaptureSize is the largest step that may have a device graph. Each engine's rules say in
+	// what unit. Zero means that nobody has set such a ceiling.
 	MaxCaptureSize int `json:"max_capture_size,omitzero"`
+	// MaxPrefillCaptureSize is that ceiling for prefills, in tokens, on an engine that has a list
+	// for each phase. MaxCaptureSize is then for decodes alone.
+	MaxPrefillCaptureSize int `json:"max_prefill_capture_size,omitzero"`
+	// GraphMode says which steps get device graphs, on an engine that can run a step without one.
+	GraphMode GraphMode `json:"graph_mode,omitzero"`
 	// SizeMultiple is what the model or its parallel layout needs sizes to be multiples of. Each
 	// engine's rules say which sizes.
 	SizeMultiple int `json:"size_multiple,omitzero"`
 }
+
+// GraphMode says which kinds of device graph an engine captures. The empty GraphMode is the usual
+// one, in which decodes have graphs of their own and other steps have others.
+type GraphMode string
+
+const (
+	// MixedGraphs are one graph for each size, which decodes share with all other steps.
+	MixedGraphs GraphMode = "mixed"
+	// DecodeGraphs are for decodes only. Every other step runs without a graph.
+	DecodeGraphs GraphMode = "decode-only"
+)
 
 // LimitField is one whole-number field of [Limits], for code that treats them all alike.
 type LimitField struct {
@@ -40,7 +56,7 @@ type LimitField struct {
 	Value *int   // the field itself
 }
 
-// Fields lists the whole-number fields of l, which is all but ContiguousPA.
+// Fields lists the whole-number fields of l, which is all but ContiguousPA and GraphMode.
 func (l *Limits) Fields() []LimitField {
 	return []LimitField{
 		{"max_num_seqs", "most sequences in a step", MaxBatch, &l.MaxNumSeqs},
@@ -50,7 +66,8 @@ func (l *Limits) Fields() []LimitField {
 		{"kv_blocks", "blocks in the KV cache", MaxBlocks / 3, &l.KVBlocks},
 		{"max_prefill_batch", "most prompts in one prefill", 1024, &l.MaxPrefillBatch},
 		{"speculative_tokens", "draft tokens in a decode step", 255, &l.SpeculativeTokens},
-		{"max_capture_size", "largest step that the engine keeps a device graph for", MaxQuery, &l.MaxCaptureSize},
+		{"max_capture_size", "largest step that may have a device graph", MaxQuery, &l.MaxCaptureSize},
+		{"max_prefill_capture_size", "most tokens in a graph of the prefill list", MaxQuery, &l.MaxPrefillCaptureSize},
 		{"size_multiple", "what graph sizes or query lengths must be multiples of", 4096, &l.SizeMultiple},
 	}
 }
@@ -62,6 +79,7 @@ func (l Limits) Or(fallback Limits) Limits {
 		*field.Value = cmp.Or(*field.Value, *others[i].Value)
 	}
 	l.ContiguousPA = l.ContiguousPA || fallback.ContiguousPA
+	l.GraphMode = cmp.Or(l.GraphMode, fallback.GraphMode)
 	return l
 }
 
@@ -71,6 +89,9 @@ func (l Limits) Validate() error {
 		if *field.Value < 0 || *field.Value > field.Max {
 			return fmt.Errorf("%s %d is outside 1 to %d", field.Name, *field.Value, field.Max)
 		}
+	}
+	if !slices.Contains([]GraphMode{"", MixedGraphs, DecodeGraphs}, l.GraphMode) {
+		return fmt.Errorf("unknown graph_mode %q: want %s or %s, or leave it out", l.GraphMode, MixedGraphs, DecodeGraphs)
 	}
 	return nil
 }
