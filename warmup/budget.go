@@ -25,24 +25,28 @@ type Budget struct {
 	PromptStrategy, DecodeStrategy Strategy
 }
 
-// Strategy is a value of VLLM_GRAPH_PROMPT_STRATEGY or VLLM_GRAPH_DECODE_STRATEGY.
-type Strategy string
+// Strategy says which buckets of a phase get a graph first when the budget cannot hold them all.
+type Strategy = bucketing.GraphOrder
 
 // The strategies.
 const (
-	MinTokens Strategy = "min_tokens" // the least work first
-	MaxBatch  Strategy = "max_bs"     // the largest batch first, and within it the least work
+	MinTokens = bucketing.FewestTokens
+	MaxBatch  = bucketing.WidestBatch
 )
 
 const (
 	unbounded          = math.MaxInt64
 	defaultPromptRatio = 0.3
-	usableShare        = 0.9 // of the free memory; the rest is for the steps themselves
+	// usableShare is the part of the free memory that graphs may take. The steps need the rest.
+	usableShare = 0.9
 )
+
+// phaseBytes has an amount of memory for each [bucketing.Phase].
+type phaseBytes [2]int64
 
 func (b Budget) validate() error {
 	for _, share := range []*float64{b.ReservedMem, b.PromptRatio} {
-		if share != nil && !(*share >= 0 && *share <= 1) {
+		if share != nil && !(*share >= 0 && *share <= 1) { // written so that NaN is refused too
 			return fmt.Errorf("graph memory share %v is outside 0 to 1", *share)
 		}
 	}
@@ -54,55 +58,52 @@ func (b Budget) validate() error {
 	return nil
 }
 
-// on is the budget's size on a device, of which graphs already keep held bytes.
-func (b Budget) on(memory device.Memory, held int64) int64 {
+// bytesOn is the size of the budget on a device, where graphs already keep heldBytes.
+func (b Budget) bytesOn(memory device.Memory, heldBytes int64) int64 {
 	bytes := int64(unbounded)
 	if b.Bytes > 0 {
 		bytes = b.Bytes
 	}
-	if memory.TotalBytes > 0 {
-		bytes = min(bytes, int64(usableShare*float64(memory.FreeBytes+held)))
-		if b.ReservedMem != nil {
-			bytes = min(bytes, int64(*b.ReservedMem*float64(memory.TotalBytes)))
-		}
+	if memory.TotalBytes == 0 {
+		return bytes
+	}
+	bytes = min(bytes, int64(usableShare*float64(memory.FreeBytes+heldBytes)))
+	if b.ReservedMem != nil {
+		bytes = min(bytes, int64(*b.ReservedMem*float64(memory.TotalBytes)))
 	}
 	return bytes
 }
 
-// shares splits bytes between the phases.
-func (b Budget) shares(bytes int64) [2]int64 {
-	prompts := int64(*cmp.Or(b.PromptRatio, new(defaultPromptRatio)) * float64(bytes))
-	return [2]int64{bucketing.Prefill: prompts, bucketing.Decode: bytes - prompts}
+// split divides bytes between the phases.
+func (b Budget) split(bytes int64) phaseBytes {
+	ratio := defaultPromptRatio
+	if b.PromptRatio != nil {
+		ratio = *b.PromptRatio
+	}
+	prompts := int64(ratio * float64(bytes))
+	return phaseBytes{bucketing.Prefill: prompts, bucketing.Decode: bytes - prompts}
 }
 
 // byPriority lists the prefill buckets and then the decode buckets, each by their strategy.
 func (b Budget) byPriority(buckets bucketing.Set) []bucketing.Shape {
-	return slices.Concat(
-		slices.SortedStableFunc(slices.Values(buckets.Phase(bucketing.Prefill)), cmp.Or(b.PromptStrategy, MinTokens).compare),
-		slices.SortedStableFunc(slices.Values(buckets.Phase(bucketing.Decode)), cmp.Or(b.DecodeStrategy, MaxBatch).compare),
-	)
+	prompts := sortedBy(cmp.Or(b.PromptStrategy, MinTokens), buckets.Phase(bucketing.Prefill))
+	decodes := sortedBy(cmp.Or(b.DecodeStrategy, MaxBatch), buckets.Phase(bucketing.Decode))
+	return slices.Concat(prompts, decodes)
 }
 
-func (s Strategy) compare(a, b bucketing.Shape) int {
-	length := func(bucket bucketing.Shape) int {
-		if bucket.Phase == bucketing.Decode {
-			return bucket.Blocks
+func sortedBy(strategy Strategy, buckets bucketing.Set) []bucketing.Shape {
+	return slices.SortedStableFunc(slices.Values(buckets), func(a, b bucketing.Shape) int {
+		if strategy == MaxBatch {
+			return cmp.Or(b.Batch-a.Batch, length(a)-length(b))
 		}
-		return bucket.Query
-	}
-	if s == MaxBatch {
-		return cmp.Or(b.Batch-a.Batch, length(a)-length(b))
-	}
-	return cmp.Or(a.Batch*length(a)-b.Batch*length(b), length(a)-length(b))
+		return cmp.Or(a.Batch*length(a)-b.Batch*length(b), length(a)-length(b))
+	})
 }
 
-// coverOf returns the buckets that fit in no other. They alone take every shape that the set does.
-func coverOf(buckets bucketing.Set) bucketing.Set {
-	var cover []bucketing.Shape
-	for _, bucket := range slices.Backward(buckets) { // a bucket only fits in later ones
-		if !slices.ContainsFunc(cover, bucket.Fits) {
-			cover = append(cover, bucket)
-		}
+// length is the dimension that the strategies weigh besides the batch size.
+func length(bucket bucketing.Shape) int {
+	if bucket.Phase == bucketing.Decode {
+		return bucket.Blocks
 	}
-	return bucketing.NewSet(cover...)
+	return bucket.Query
 }

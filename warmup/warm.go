@@ -1,14 +1,9 @@
 package warmup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
-
-	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/device"
@@ -17,10 +12,39 @@ import (
 // Options steer a warmup.
 type Options struct {
 	// Skip makes the cache ready at once. Each graph is then compiled on first use, with no budget.
-	Skip   bool
-	Budget Budget
+	Skip    bool
+	ReadyAt ReadyAt
+	Budget  Budget
+	// Strict fails the warmup if the budget would leave some shape without the bucket that it had.
+	Strict bool
 	// OnProgress, if set, is called after each bucket, whose log line then drops to debug level.
+	// Under [ReadyAtCover] the calls go on after Warm has returned, from another goroutine.
 	OnProgress func(Progress)
+
+	// Expected and Cost help to choose what to warm next behind the traffic. Expected is the traffic
+	// of earlier runs, and may be nil. A nil Cost means [bucketing.ReferenceCost].
+	Expected bucketing.Usage
+	Cost     bucketing.Cost
+}
+
+// ReadyAt is how much must be warm before the cache is ready. The empty value means [ReadyAtAll].
+type ReadyAt string
+
+const (
+	// ReadyAtAll warms every bucket first.
+	ReadyAtAll ReadyAt = "all"
+	// ReadyAtCover warms a few large buckets that hold every shape, and the rest behind the traffic.
+	// A pass whose bucket is not yet warm pads to the cheapest one that is, so it is slower but waits
+	// for no compile.
+	ReadyAtCover ReadyAt = "cover"
+)
+
+// Validate refuses a value other than the two, and the empty one.
+func (r ReadyAt) Validate() error {
+	if r != "" && r != ReadyAtAll && r != ReadyAtCover {
+		return fmt.Errorf("cannot be ready at %q: want %s or %s", r, ReadyAtCover, ReadyAtAll)
+	}
+	return nil
 }
 
 // Progress says that Bucket, the Done-th of Total, has been warmed or given up.
@@ -31,80 +55,83 @@ type Progress struct {
 	FreeBytes int64
 }
 
-// Warm compiles each bucket and runs it once. The largest go first, so that a lack of memory shows
-// at once. If the budget cannot hold them all, it goes first to the buckets that keep every shape
-// covered, and the steps of a bucket that is given up pad to a larger one.
+// Warm compiles buckets, runs each once, and returns when the cache is ready. The largest go first,
+// so that a lack of memory shows at once. If the budget cannot hold them all, it goes first to the
+// buckets that keep every shape covered, and the passes of a bucket that is given up pad to a larger
+// one.
+//
+// Under [ReadyAtCover] the warmup goes on after Warm has returned, whatever becomes of ctx, until it
+// is done or the cache is closed.
 //
 // A failure on any rank fails the warmup. Calling Warm again continues it, and the graphs that
 // are already held count against the budget.
 func (c *Cache[In, Out]) Warm(ctx context.Context, options Options) error {
-	if err := options.Budget.validate(); err != nil {
+	if err := errors.Join(options.Budget.validate(), options.ReadyAt.Validate()); err != nil {
 		return err
+	}
+	c.lifecycle.Lock()
+	defer c.lifecycle.Unlock()
+	if c.stopBehind != nil {
+		c.stopBehind()
 	}
 	c.gate.Lock()
 	defer c.gate.Unlock()
 	if c.closed {
 		return ErrClosed
 	}
-	before, started := c.Status(), time.Now()
 	if options.Skip {
-		c.log.Info().Int("buckets", len(before.Buckets)).Msg("warmup is off: each graph is compiled on first use")
-		c.update(func(s *Status) { s.Ready = true })
+		c.log.Info().Int("buckets", len(c.Status().Buckets)).Msg("warmup is off: each graph is compiled on first use")
+		c.updateStatus(func(s *Status) { s.Ready = true })
 		return nil
 	}
 
-	cold := slices.DeleteFunc(slices.Clone(before.Buckets), func(b bucketing.Shape) bool { return c.slot(b).graph.Load() != nil })
-	cover := coverOf(before.Buckets)
-	c.update(func(s *Status) { s.Done, s.Total = 0, len(cold) })
-	w := &warmer[In, Out]{Cache: c, options: options, budget: unbounded, sizes: map[bucketing.Shape]int64{}}
-	for bucket, s := range c.slots {
-		if g := s.graph.Load(); g != nil {
-			w.sizes[bucket] = g.size
-			w.spent[bucket.Phase] += g.size
-		}
-	}
-	for _, rank := range c.ranks {
-		w.budget = min(w.budget, options.Budget.on(rank.Memory(), before.GraphBytes))
-	}
-	w.free, _ = c.ranks.freeBytes()
-	if err := w.warmAll(ctx, cold, cover); err != nil {
+	defer c.activity.begin().end() // the steps that wait for the gate must not be timed
+	if err := newWarmer(c, options).warm(ctx); err != nil {
 		return fmt.Errorf("warmup: %w", err)
 	}
-
-	givenUp := bucketing.NewSet(w.givenUp...)
-	c.use(before.Buckets.Without(givenUp))
-	seconds := time.Since(started).Seconds()
-	c.update(func(s *Status) { s.Ready, s.GivenUp, s.WarmupSeconds = true, s.GivenUp.Union(givenUp), seconds })
-	w.logSummary(len(cover.Without(c.Status().Buckets)) > 0)
 	return nil
 }
 
-// warmer is the state of one call of Warm.
-type warmer[In, Out any] struct {
-	*Cache[In, Out]
-	options Options
-	budget  int64                     // that of the smallest rank
-	spent   [2]int64                  // by phase
-	free    int64                     // the free memory after the last bucket
-	sizes   map[bucketing.Shape]int64 // of every graph built so far, kept or not
-	givenUp []bucketing.Shape
+// warm is called with the gate held alone.
+func (w *warmer[In, Out]) warm(ctx context.Context) error {
+	if w.options.ReadyAt == ReadyAtCover {
+		covered, err := w.warmEarlyCover(ctx)
+		if err != nil {
+			return err
+		}
+		if covered && len(w.pending()) > 0 {
+			w.continueBehindTraffic(ctx)
+			return nil
+		}
+	}
+	if err := w.warmPending(ctx); err != nil {
+		return err
+	}
+	if w.options.Strict {
+		if lost := notHeldBy(bucketsOf(w.cache.held()), w.givenUp); len(lost) > 0 {
+			return fmt.Errorf("%w: the memory for graphs does not hold %v, and a strict start leaves no shape "+
+				"without a bucket; raise the graph memory budget or plan smaller graphs", device.ErrOutOfMemory, lost[0])
+		}
+	}
+	return w.finish()
 }
 
-func (w *warmer[In, Out]) left() int64 { return w.budget - w.spent[0] - w.spent[1] }
-
-func (w *warmer[In, Out]) warmAll(ctx context.Context, cold, cover bucketing.Set) error {
+// warmPending warms every bucket that is still to do, as far as the budget goes.
+func (w *warmer[In, Out]) warmPending(ctx context.Context) error {
+	pending := w.pending()
 	if w.budget == unbounded {
-		return w.warmLargestFirst(ctx, cold)
+		return w.warmLargestFirst(ctx, pending)
 	}
-	rest := cold.Without(cover)
-	if err := w.warmLargestFirst(ctx, cold.Without(rest)); err != nil {
+
+	rest := pending.Without(coverOf(w.buckets))
+	if err := w.warmLargestFirst(ctx, pending.Without(rest)); err != nil {
 		return err
 	}
 	var largest int64
 	for _, size := range w.sizes {
 		largest = max(largest, size)
 	}
-	if largest*int64(len(rest)) <= w.left() {
+	if len(rest) == 0 || largest <= w.bytesLeft()/int64(len(rest)) {
 		return w.warmLargestFirst(ctx, rest)
 	}
 	return w.ration(ctx, rest)
@@ -112,152 +139,62 @@ func (w *warmer[In, Out]) warmAll(ctx context.Context, cold, cover bucketing.Set
 
 // warmLargestFirst compiles ahead as far as the backend gains from it, and runs the graphs in turn.
 func (w *warmer[In, Out]) warmLargestFirst(ctx context.Context, buckets bucketing.Set) (err error) {
-	cost := bucketing.ReferenceCost(max(1, w.rules.Limits().BlockSize))
-	order := slices.SortedFunc(slices.Values(buckets), func(a, b bucketing.Shape) int {
-		return cmp.Or(cmp.Compare(cost.StepMillis(b), cost.StepMillis(a)), b.Compare(a))
-	})
-	type result struct {
-		graph *graph[In, Out]
-		err   error
-	}
-	var compiling []chan result
+	order := largestFirst(w.reference, buckets)
+	atOnce := min(max(1, w.cache.ranks[0].Info().Concurrency), len(order))
+
+	var compiling []chan compilation[In, Out] // in order
 	ctx, cancel := context.WithCancel(ctx)
 	defer func() {
 		cancel()
-		for _, abandoned := range compiling {
-			if r := <-abandoned; r.err == nil {
-				err = errors.Join(err, r.graph.free())
+		for _, result := range compiling {
+			if abandoned := <-result; abandoned.err == nil {
+				err = errors.Join(err, abandoned.graph.free())
 			}
 		}
 	}()
 
-	ahead := max(1, w.ranks[0].Info().Concurrency)
 	for i, bucket := range order {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		for _, next := range order[i+len(compiling) : min(i+ahead, len(order))] {
-			done := make(chan result, 1)
-			compiling = append(compiling, done)
-			go func() {
-				g, err := w.ranks.compile(ctx, next)
-				done <- result{g, err}
-			}()
+		for _, next := range order[i+len(compiling) : min(i+atOnce, len(order))] {
+			result := make(chan compilation[In, Out], 1)
+			compiling = append(compiling, result)
+			go func() { result <- w.compile(ctx, next, atOnce) }()
 		}
-		r := <-compiling[0]
+		compiled := <-compiling[0]
 		compiling = compiling[1:]
-		if r.err != nil {
-			return r.err
-		}
-		kept, err := w.admit(ctx, r.graph, w.left())
+		kept, err := w.admit(ctx, compiled, w.bytesLeft())
 		if err != nil {
 			return err
 		}
-		w.settle(bucket, kept)
+		w.markDone(bucket, kept)
 	}
 	return nil
 }
 
 // ration spends a budget that may run out: each phase's share first, then whatever is left.
 func (w *warmer[In, Out]) ration(ctx context.Context, buckets bucketing.Set) error {
-	shares := w.options.Budget.shares(w.budget)
+	shares := w.options.Budget.split(w.budget)
 	var waiting []bucketing.Shape
 	for _, bucket := range w.options.Budget.byPriority(buckets) {
-		kept, err := w.try(ctx, bucket, min(w.left(), shares[bucket.Phase]-w.spent[bucket.Phase]))
-		switch {
-		case err != nil:
+		room := min(w.bytesLeft(), shares[bucket.Phase]-w.spent[bucket.Phase])
+		kept, err := w.warmIfItFits(ctx, bucket, room, w.admit)
+		if err != nil {
 			return err
-		case kept:
-			w.settle(bucket, true)
-		default:
+		}
+		if kept {
+			w.markDone(bucket, true)
+		} else {
 			waiting = append(waiting, bucket)
 		}
 	}
 	for _, bucket := range waiting {
-		kept, err := w.try(ctx, bucket, w.left())
+		kept, err := w.warmIfItFits(ctx, bucket, w.bytesLeft(), w.admit)
 		if err != nil {
 			return err
 		}
-		w.settle(bucket, kept)
+		w.markDone(bucket, kept)
 	}
 	return nil
-}
-
-// try warms a bucket if its graph fits in room. A graph is no smaller than that of a bucket which
-// fits in its own, and that spares most of the compiles that would be thrown away.
-func (w *warmer[In, Out]) try(ctx context.Context, bucket bucketing.Shape, room int64) (kept bool, err error) {
-	if err := ctx.Err(); err != nil || room <= 0 {
-		return false, err
-	}
-	for smaller, size := range w.sizes {
-		if size > room && smaller.Fits(bucket) {
-			return false, nil
-		}
-	}
-	g, err := w.ranks.compile(ctx, bucket)
-	if err == nil {
-		kept, err = w.admit(ctx, g, room)
-	}
-	if errors.Is(err, device.ErrOutOfMemory) { // a larger graph stands in for it
-		w.sizes[bucket] = unbounded
-		return false, nil
-	}
-	return kept, err
-}
-
-// admit runs a new graph once, and keeps it if it fits in room.
-func (w *warmer[In, Out]) admit(ctx context.Context, g *graph[In, Out], room int64) (kept bool, err error) {
-	var padding In
-	if _, err := g.run(ctx, padding); err != nil {
-		return false, errors.Join(err, g.free())
-	}
-	free, _ := w.ranks.freeBytes()
-	size := cmp.Or(g.bytes(), max(0, w.free-free))
-	w.sizes[g.bucket] = size
-	if size > room {
-		return false, g.free()
-	}
-	w.spent[g.bucket.Phase] += size
-	w.keep(g, size)
-	return true, nil
-}
-
-// settle records the fate of a bucket, and reports it.
-func (w *warmer[In, Out]) settle(bucket bucketing.Shape, kept bool) {
-	verb := "warmed"
-	if !kept {
-		verb = "gave up"
-		w.givenUp = append(w.givenUp, bucket)
-	}
-	var known bool
-	w.free, known = w.ranks.freeBytes()
-	progress := Progress{Bucket: bucket, FreeBytes: w.free}
-	w.update(func(s *Status) {
-		s.Done++
-		progress.Done, progress.Total = s.Done, s.Total
-	})
-	level := zerolog.InfoLevel
-	if w.options.OnProgress != nil {
-		level = zerolog.DebugLevel
-		w.options.OnProgress(progress)
-	}
-	event := w.log.WithLevel(level).Stringer("bucket", bucket)
-	if known {
-		event.Int64("free_bytes", w.free)
-	}
-	event.Msgf("%s %d/%d", verb, progress.Done, progress.Total)
-}
-
-func (w *warmer[In, Out]) logSummary(lostCover bool) {
-	status := w.Status()
-	if len(w.givenUp) > 0 {
-		effect := "their steps pad to larger ones"
-		if lostCover {
-			effect = "some shapes will compile while a request waits"
-		}
-		w.log.Warn().Int64("budget_bytes", w.budget).
-			Msgf("the graph memory budget left out %d of %d buckets, so %s; raise it or plan fewer graphs", len(w.givenUp), status.Total, effect)
-	}
-	w.log.Info().Int("graphs", status.Graphs).Int64("graph_bytes", status.GraphBytes).Int("ranks", len(w.ranks)).
-		Float64("seconds", float64(int(status.WarmupSeconds*1000))/1000).Msg("warmup finished")
 }

@@ -1,0 +1,80 @@
+package warmup
+
+import (
+	"context"
+	"sync/atomic"
+	"time"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+// shortestPass is the least time in which a lone pass is believed to have ended. A graph that returns
+// sooner has only queued its work, or does so little that reading the clock would slow it down, so
+// [Cache.Run] stops timing it.
+const shortestPass = 20 * time.Microsecond
+
+// Step is one step of an engine: the forward passes that it runs for one decision of its scheduler.
+// It belongs to one goroutine.
+//
+// An accelerator's call may return before its work has ended, so the time of one pass can show up in
+// the next. Only the step as a whole has a true time. That time goes to [Cache.OnTimed], unless a pass
+// failed, had to compile or ran without a graph, or the cache did other work meanwhile.
+type Step[In, Out any] struct {
+	cache   *Cache[In, Out]
+	work    work
+	buckets []bucketing.Shape // of the passes that ran in a warm graph
+	failed  bool
+}
+
+// BeginStep starts the clock of a step. Call it once there is work, so that no idle time is counted,
+// and call [Step.End] exactly once.
+func (c *Cache[In, Out]) BeginStep() *Step[In, Out] {
+	return &Step[In, Out]{cache: c, work: c.activity.begin()}
+}
+
+// Run runs one forward pass of the step, as [Cache.Run] does.
+func (s *Step[In, Out]) Run(ctx context.Context, shape bucketing.Shape, in In) (Out, error) {
+	out, err := s.cache.runPass(ctx, shape, in, s)
+	if err != nil {
+		s.failed = true
+	}
+	return out, err
+}
+
+// End stops the clock. Call it when the results of every pass have been read from the device.
+func (s *Step[In, Out]) End() {
+	// A compile or a pass without a graph is work of its own, so the step was not alone then.
+	took, alone := s.work.end()
+	if alone && !s.failed && len(s.buckets) > 0 && s.cache.OnTimed != nil {
+		s.cache.OnTimed(s.buckets, took)
+	}
+}
+
+// activity tells whether a piece of work had the device to itself. The time of work that shared it
+// includes waiting, and says little about a bucket.
+type activity struct {
+	begun, ended atomic.Int64
+}
+
+// work is a step, a compile or a pass without a graph.
+type work struct {
+	activity *activity
+	number   int64 // in the order of beginning
+	// beganAlone means that all earlier work had ended.
+	beganAlone bool
+	started    time.Time
+}
+
+func (a *activity) begin() work {
+	ended := a.ended.Load()
+	number := a.begun.Add(1)
+	return work{activity: a, number: number, beganAlone: ended == number-1, started: time.Now()}
+}
+
+// end returns the time that the work took, and whether no other work overlapped it.
+func (w work) end() (took time.Duration, alone bool) {
+	took = time.Since(w.started)
+	alone = w.beganAlone && w.activity.begun.Load() == w.number
+	w.activity.ended.Add(1)
+	return took, alone
+}
