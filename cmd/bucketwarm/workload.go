@@ -29,6 +29,7 @@ func addWorkloadFlags(cmd *cobra.Command, spec *workload.Spec) {
 // addTrafficFlags binds the flags that reshape a trace to spec, whose values are their defaults.
 func addTrafficFlags(cmd *cobra.Command, spec *workload.Spec) {
 	flags := cmd.Flags()
+	flags.Var(&spec.Columns, "trace-columns", "the trace's names for our columns, as in input_tokens=in,output_tokens=out,arrival_s=t")
 	flags.Var((*count)(&spec.Requests), "requests", "stop after this many requests; also --num-prompts")
 	flags.Var((*seconds)(&spec.Duration), "duration", "stop sending after this long, as in 90 or 5m")
 	flags.Float64Var(&spec.Speed, "speed", spec.Speed, "replay arrivals `X` times as fast")

@@ -37,7 +37,7 @@ func (m *Mix) Set(text string) error {
 			return fmt.Errorf("the share %w", err)
 		}
 		samples, _ := strconv.Atoi(found[2]) // the pattern has checked it
-		mix = append(mix, share{samples, found[1] == "beam", fraction})
+		mix = append(mix, share{samples: samples, beam: found[1] == "beam", fraction: fraction})
 		sum += fraction
 	}
 	if math.Abs(sum-1) > 1e-6 {
@@ -62,14 +62,17 @@ func (m Mix) String() string {
 // Type names the value in help.
 func (Mix) Type() string { return "SHARES" }
 
+// draw picks how one request decodes.
 func (m Mix) draw(random *rand.Rand) (samples int, beam bool) {
 	if len(m) == 0 {
 		return 0, false
 	}
-	for { // again only if the shares sum to a shade under 1
-		x := random.Float64()
+	// The shares may sum to a little under 1. A draw that lands past them all is made again.
+	for {
+		point := random.Float64()
 		for _, s := range m {
-			if x -= s.fraction; x < 0 {
+			point -= s.fraction
+			if point < 0 {
 				return s.samples, s.beam
 			}
 		}

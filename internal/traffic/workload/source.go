@@ -9,8 +9,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
-
-	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // ErrUntimed is wrapped by the error for a table of lengths that is given no rate.
@@ -19,11 +17,11 @@ var ErrUntimed = errors.New("has no arrival times")
 // The built-in trace is synthetic. Its lengths are log-normal, as those of chat services roughly
 // are, and fit a model length of 8,192.
 const (
-	builtinRequests = 1000
-	builtinRate     = 5
+	syntheticRequests = 1000
+	syntheticRate     = 5
 )
 
-func builtinRow(random *rand.Rand) Request {
+func syntheticRow(random *rand.Rand) Request {
 	length := func(median, sigma, most float64) int {
 		return int(math.Ceil(min(most, median*math.Exp(sigma*random.NormFloat64()))))
 	}
@@ -37,69 +35,114 @@ const sortWindow = 4096
 type source struct {
 	spec   Spec
 	random *rand.Rand
-	held   []Request // all the rows, if they have no arrivals or may have to repeat
+	held   []Request // all the rows, once they have been read for drawn arrivals
 	err    error
 }
+
+func newSource(spec Spec) *source { return &source{spec: spec, random: spec.random(rowStream)} }
 
 // round yields every row once: in order of arrival, or shuffled if they have none.
 func (s *source) round() iter.Seq[Request] {
 	return func(yield func(Request) bool) {
-		if s.spec.Trace == "" {
-			for range builtinRequests {
-				if !yield(builtinRow(s.random)) {
-					break
+		switch {
+		case s.spec.Trace == "":
+			for range syntheticRequests {
+				if !yield(syntheticRow(s.random)) {
+					return
 				}
 			}
-			return
-		}
-		if s.held == nil {
+		case s.held != nil:
+			yieldAll(s.held, yield)
+		default:
 			s.err = s.read(yield)
-		}
-		if s.err == nil {
-			slices.Values(s.held)(yield)
 		}
 	}
 }
 
-// read streams the trace if its own arrivals are wanted, and otherwise fills held.
+// read streams the trace if its own arrivals are wanted. Otherwise it may have to be shuffled or
+// repeated, so it is held.
 func (s *source) read(yield func(Request) bool) (err error) {
-	t, err := openTrace(s.spec.Trace)
+	rows, file, err := openTrace(s.spec)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, t.Close()) }()
+	defer func() { err = errors.Join(err, file.Close()) }()
 
-	var rows []Request
-	sorted := time.Duration(math.MinInt64) // the rows up to this time have been yielded
-	for r, ok := t.next(); ok; r, ok = t.next() {
-		switch {
-		case s.spec.Rate == 0 && !t.timed():
-			return fmt.Errorf("%s %w: give --request-rate or --concurrency", s.spec.Trace, ErrUntimed)
-		case r.Arrival < sorted:
-			t.Fail(fmt.Errorf("the row is more than %d rows from its place in time: sort the trace by arrival", sortWindow))
-		case len(rows) == maxLoaded:
-			t.Fail(fmt.Errorf("more than the limit of %d rows, when the arrivals are not the trace's own", maxLoaded))
-		}
-		if s.spec.Jitter > 0 {
-			r.Arrival += time.Duration(s.random.Int64N(int64(s.spec.Jitter)))
-		}
-		if rows = append(rows, r); s.spec.Rate == 0 && len(rows) == 2*sortWindow && t.Err() == nil {
-			sortByArrival(rows)
-			for _, r := range rows[:sortWindow] {
-				if !yield(r) {
-					return nil
-				}
-			}
-			sorted = rows[sortWindow-1].Arrival
-			rows = slices.Delete(rows, 0, sortWindow)
-		}
+	if s.spec.drawnRate() == 0 {
+		return s.stream(rows, yield)
 	}
-	if s.held = rows; t.timed() {
-		sortByArrival(rows)
+	if err := s.hold(rows); err != nil {
+		return err
+	}
+	yieldAll(s.held, yield)
+	return nil
+}
+
+// stream yields the rows in order of arrival. Each time that it has two windows of them, it sorts
+// them and yields the earlier half.
+func (s *source) stream(rows rowReader, yield func(Request) bool) error {
+	var pending []Request
+	yieldedUpTo := time.Duration(math.MinInt64)
+	for row, ok := rows.next(); ok; row, ok = rows.next() {
+		if !rows.timed() {
+			return fmt.Errorf("%s %w: give --request-rate or --concurrency, or name their column with --trace-columns",
+				s.spec.Trace, ErrUntimed)
+		}
+		if row.Arrival < yieldedUpTo {
+			rows.Fail(fmt.Errorf("the row is more than %d rows from its place in time: sort the trace by arrival", sortWindow))
+			break
+		}
+		pending = append(pending, s.jittered(row))
+		if len(pending) < 2*sortWindow {
+			continue
+		}
+		sortByArrival(pending)
+		if !yieldAll(pending[:sortWindow], yield) {
+			return nil
+		}
+		yieldedUpTo = pending[sortWindow-1].Arrival
+		pending = slices.Delete(pending, 0, sortWindow)
+	}
+	if err := rows.Err(); err != nil {
+		return err
+	}
+	sortByArrival(pending)
+	yieldAll(pending, yield)
+	return nil
+}
+
+// hold reads all the rows into held.
+func (s *source) hold(rows rowReader) error {
+	for row, ok := rows.next(); ok; row, ok = rows.next() {
+		if len(s.held) == maxLoaded {
+			rows.Fail(fmt.Errorf("more than the limit of %d rows, when the arrivals are not the trace's own", maxLoaded))
+			break
+		}
+		s.held = append(s.held, s.jittered(row))
+	}
+	if rows.timed() {
+		sortByArrival(s.held)
 	} else {
-		s.random.Shuffle(len(rows), func(i, j int) { rows[i], rows[j] = rows[j], rows[i] })
+		s.random.Shuffle(len(s.held), func(i, j int) { s.held[i], s.held[j] = s.held[j], s.held[i] })
 	}
-	return t.Err()
+	return rows.Err()
+}
+
+func (s *source) jittered(row Request) Request {
+	if s.spec.Jitter > 0 {
+		row.Arrival += time.Duration(s.random.Int64N(int64(s.spec.Jitter)))
+	}
+	return row
+}
+
+// yieldAll reports whether more rows are wanted after these.
+func yieldAll(rows []Request, yield func(Request) bool) bool {
+	for _, row := range rows {
+		if !yield(row) {
+			return false
+		}
+	}
+	return true
 }
 
 func sortByArrival(rows []Request) {
@@ -107,42 +150,4 @@ func sortByArrival(rows []Request) {
 	if !slices.IsSortedFunc(rows, byArrival) {
 		slices.SortStableFunc(rows, byArrival)
 	}
-}
-
-// rowReader reads one format of trace. Its first error sticks, and ends the rows.
-type rowReader interface {
-	next() (Request, bool)
-	// timed reports whether the rows have arrivals. It is known once one has been read.
-	timed() bool
-	Fail(error)
-	Err() error
-}
-
-type trace struct {
-	rowReader
-	*table.TextFile
-}
-
-func openTrace(path string) (trace, error) {
-	file, err := table.OpenText(path, 0)
-	if err != nil {
-		return trace{}, err
-	}
-	if rows, ok := newJSONRows(file.Reader, path); ok {
-		return trace{rows, file}, nil
-	}
-	rows, err := newTableRows(file, path)
-	if err != nil {
-		return trace{}, errors.Join(err, file.Close())
-	}
-	return trace{rows, file}, nil
-}
-
-// sinceEpoch converts a number of units to a time.
-func sinceEpoch(value float64, unit time.Duration) (time.Duration, error) {
-	nanos := math.Round(value * float64(unit))
-	if nanos > float64(maxArrival) {
-		return 0, fmt.Errorf("arrival %v is too large for a time in units of %v", value, unit)
-	}
-	return time.Duration(nanos), nil
 }

@@ -99,12 +99,12 @@ func TestFaultsNameLineAndCause(t *testing.T) {
 		line + "\n" + `{"timestamp":0,"input_length":`:              "trace:3: unexpected EOF",
 		line + `{"timestamp":0,"input_length":-1}`:                  `trace:2: input_length "-1" is negative`,
 		line + `{"input_length":1,"output_length":1}`:               "trace:2: timestamp is empty",
-		line + line + `{"hash_ids":"x"}`:                            `trace:3: hash_ids has "x"`,
+		line + line + `{"hash_ids":["x"]}`:                          `trace:3: hash_ids has "x"`,
 		line + `{"instruction":5}`:                                  "trace:2: unexpected number in the record instruction",
 		vidur:                                                       "has no rows",
 		"[" + line:                                                  "the array is cut short",
 		"[" + line + "] 1":                                          "text follows the end",
-		`{"version":1}`:                                             "trace:1: the record has no input_length",
+		`{"version":1}`:                                             "trace:1: the record has the keys \"version\"",
 		`{"a":"` + strings.Repeat("x", maxRecordBytes+1):            "longer than the limit of 16 MiB",
 		zipped(strings.Repeat(line, 9))[:60]:                        "unexpected EOF",
 		vidur + strings.Repeat("5,1,1\n", 2*sortWindow) + "4,1,1\n": "trace:8194: the row is more than 4096 rows from its place",
@@ -204,7 +204,7 @@ func TestDraws(t *testing.T) {
 			t.Errorf("prompts of %v to %v tokens", slices.Min(inputs), slices.Max(inputs))
 		}
 	}
-	if !cmp.Equal(load(Spec{}), load(Spec{})) || cmp.Equal(load(Spec{}), load(Spec{Seed: 1})) || len(load(Spec{MaxModelLen: 8192})) != builtinRequests {
+	if !cmp.Equal(load(Spec{}), load(Spec{})) || cmp.Equal(load(Spec{}), load(Spec{Seed: 1})) || len(load(Spec{MaxModelLen: 8192})) != syntheticRequests {
 		t.Error("the built-in trace does not follow from the seed, or is too long")
 	}
 }
