@@ -41,7 +41,7 @@ var a100s = Cluster{Nodes: 1, DevicesPerNode: 4, DeviceBytes: 80 << 30, Utilizat
 func distServeSetting(t testing.TB, engine string) Problem {
 	p := Problem{
 		Model: opt(t, 40, 40, 5120), Cluster: a100s, MaxPipeline: 8,
-		Engine: vllm.Name, Policy: scheduler.PrefillFirst,
+		Engine: vllm.Name, Policy: scheduler.PrefillFirst, onePass: true,
 		Limits: bucketing.Limits{MaxNumSeqs: 1024, MaxNumBatchedTokens: map[string]int{"vllm": 16384, "distserve": 8192}[engine], MaxModelLen: 2048, BlockSize: 16},
 		SLO:    results.SLO{TTFT: 200 * time.Millisecond, TPOT: 100 * time.Millisecond}, AttainmentPct: 90,
 	}

@@ -48,7 +48,8 @@ type Problem struct {
 	AttainmentPct float64
 	Separately    bool
 
-	bounds map[Parallel]func() (Trial, error) // shared by the placements of a search
+	onePass bool
+	bounds  map[Parallel]func() (Trial, error) // shared by the placements of a search
 }
 
 // Ranked is a placement at the highest rate at which it meets the targets.
@@ -152,10 +153,12 @@ func (p *Problem) prepare() error {
 	if err := p.Limits.Require("max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size"); err != nil {
 		return err
 	}
-	if _, err := known.NewRules(p.Engine, p.Limits.Or(bucketing.Limits{KVBlocks: 1 << 16}), bucketing.Defaults{}); err != nil {
+	rules, err := known.NewRules(p.Engine, p.Limits.Or(bucketing.Limits{KVBlocks: 1 << 16}), bucketing.Defaults{})
+	if err != nil {
 		return err
 	}
-	p.Policy = cmp.Or(p.Policy, scheduler.PolicyOf(p.Engine))
+	p.Policy = cmp.Or(p.Policy, scheduler.PolicyOf(rules))
+	p.onePass = !bucketing.CountsBlocks(rules)
 	m, c := &p.Model, p.Cluster
 	m.KVHeads = cmp.Or(m.KVHeads, m.Heads)
 	p.Requests = slices.DeleteFunc(slices.Clone(p.Requests), func(r workload.Request) bool {

@@ -80,7 +80,7 @@ func (r *replay) instance(role string, parallel Parallel, batches int, requests 
 		needed += request.Sequences() * bucketing.CeilDiv(request.Input+request.Output, r.Limits.BlockSize)
 	}
 	config.Limits.KVBlocks = min(config.Limits.KVBlocks, needed) // setting up a block takes time
-	config.StepMillis = newPricer(r.Costs[parallel.Tensor].Step, scheduler.OnePass(r.Engine), parallel.Pipeline, batches).stepMillis
+	config.StepMillis = newPricer(r.Costs[parallel.Tensor].Step, r.onePass, parallel.Pipeline, batches).stepMillis
 	return func(yield func(workload.Request) bool) {
 		for i := 0; i < len(requests) && yield(requests[i]); {
 			i += stride

@@ -1,41 +1,21 @@
 package results
 
 import (
-	"iter"
-	"maps"
 	"math"
 	"math/bits"
-	"slices"
-	"strconv"
 	"time"
 )
 
-// Stats describe a distribution, in milliseconds.
-type Stats struct {
-	Mean, Median, Std float64
-	// Percentiles has the values at some percentiles, such as 99.
-	Percentiles map[float64]float64
-}
-
-// All yields each figure under its name in JSON keys: mean, median, std, p99.
-func (s Stats) All() iter.Seq2[string, float64] {
-	return func(yield func(string, float64) bool) {
-		more := yield("mean", s.Mean) && yield("median", s.Median) && yield("std", s.Std)
-		for _, p := range slices.Sorted(maps.Keys(s.Percentiles)) {
-			more = more && yield("p"+strconv.FormatFloat(p, 'f', -1, 64), s.Percentiles[p])
-		}
-	}
-}
-
-// binBits splits each power of two into bins 0.2% wide or less.
+// binBits splits each power of two into 512 bins, so that none is over 0.2% wide.
 const binBits = 9
 
 // histogram holds any number of durations in bounded memory. A bin stands for the mean of what fell
 // in it, so a percentile is exact where samples are sparse, and otherwise within a bin's width.
 type histogram struct {
+	// octaves has the bins of each power of two of nanoseconds. Those with no sample are nil.
 	octaves      [64]*[1 << binBits]bin
 	count        int
-	sum, squares float64
+	sum, squares float64 // of the milliseconds
 }
 
 type bin struct {
@@ -43,15 +23,19 @@ type bin struct {
 	sum   float64
 }
 
+// add counts the duration d that many times.
 func (h *histogram) add(d time.Duration, count int) {
 	nanos := uint64(max(d, 0))
 	octave := bits.Len64(nanos)
 	if h.octaves[octave] == nil {
 		h.octaves[octave] = new([1 << binBits]bin)
 	}
+	// The leading one gives the octave, and the bits that follow it give the bin.
+	afterLeadingOne := nanos << (65 - octave)
+	b := &h.octaves[octave][afterLeadingOne>>(64-binBits)]
+
 	millis := Millis(d)
 	total := millis * float64(count)
-	b := &h.octaves[octave][nanos<<(65-octave)>>(64-binBits)] // the bits after the leading one
 	b.count += count
 	b.sum += total
 	h.count += count
@@ -59,35 +43,44 @@ func (h *histogram) add(d time.Duration, count int) {
 	h.squares += total * millis
 }
 
-func (h *histogram) stats(percentiles []float64) Stats {
-	n := float64(max(1, h.count))
-	s := Stats{Mean: h.sum / n, Median: h.percentile(50), Percentiles: map[float64]float64{}}
-	s.Std = math.Sqrt(max(0, h.squares/n-s.Mean*s.Mean))
-	for _, p := range percentiles {
-		s.Percentiles[p] = h.percentile(p)
+// stats describes the samples. Without any, every figure is zero.
+func (h *histogram) stats(percents []float64) Stats {
+	count := float64(max(1, h.count))
+	mean := h.sum / count
+	stats := Stats{
+		Mean:        mean,
+		Median:      h.percentile(50),
+		Std:         math.Sqrt(max(0, h.squares/count-mean*mean)),
+		Percentiles: map[float64]float64{},
 	}
-	return s
+	for _, percent := range percents {
+		stats.Percentiles[percent] = h.percentile(percent)
+	}
+	return stats
 }
 
 // percentile interpolates between ranks, as NumPy does for vLLM.
-func (h *histogram) percentile(p float64) float64 {
+func (h *histogram) percentile(percent float64) float64 {
 	if h.count == 0 {
 		return 0
 	}
-	rank, share := math.Modf(p / 100 * float64(h.count-1))
+	rank, fraction := math.Modf(percent / 100 * float64(h.count-1))
 	below := h.at(int(rank))
-	return below + share*(h.at(min(int(rank)+1, h.count-1))-below)
+	above := h.at(min(int(rank)+1, h.count-1))
+	return below + fraction*(above-below)
 }
 
+// at returns the sample that has rank smaller ones.
 func (h *histogram) at(rank int) float64 {
 	for _, octave := range h.octaves {
 		if octave == nil {
 			continue
 		}
 		for _, b := range octave {
-			if rank -= b.count; rank < 0 {
+			if rank < b.count {
 				return b.sum / float64(b.count)
 			}
+			rank -= b.count
 		}
 	}
 	return 0

@@ -1,17 +1,22 @@
 // Package results holds what a load test or a simulation found, in the terms and JSON keys of
 // `vllm bench serve`.
+//
+// Each request leaves a [Record]. A [Collector] adds records up to a [Summary], and a [Run] is a
+// summary together with what was run and how far to trust it. [ReadRuns] reads the runs that we
+// save and those that vLLM does.
+//
+// No request takes no time, so a latency of zero always means that it is unknown.
 package results
 
 import "time"
 
 // Record is what happened to one request. Its latencies count from Start.
 type Record struct {
-	ID int
-	// Start is when the request was due, since the start of the run, and Late is how long the
-	// load generator itself held it up.
-	Start, Late time.Duration
-	TTFT        time.Duration // zero if the reply was not streamed
-	Latency     time.Duration // to the last token
+	ID      int
+	Start   time.Duration // when the request was due, since the start of the run
+	Late    time.Duration // how long the load generator itself held it up
+	TTFT    time.Duration // to the first token; zero if the reply was not streamed
+	Latency time.Duration // to the last token
 	// ITLs are the gaps between the pieces of a reply. The simulator does not keep them.
 	ITLs []time.Duration
 
@@ -26,14 +31,15 @@ type Record struct {
 
 // TPOT is the mean time of each token after the first, or 0 if there is none to time.
 func (r Record) TPOT() time.Duration {
-	if r.length() <= 1 || r.TTFT == 0 {
+	if r.sampleTokens() <= 1 || r.TTFT == 0 {
 		return 0
 	}
-	return time.Duration(float64(r.Latency-r.TTFT) / (r.length() - 1))
+	return time.Duration(float64(r.Latency-r.TTFT) / (r.sampleTokens() - 1))
 }
 
-// length is the tokens of one sample. Samples are decoded side by side.
-func (r Record) length() float64 { return float64(r.OutputTokens) / float64(max(1, r.Samples)) }
+// sampleTokens is the length of one sample. Samples are decoded side by side, so this is what the
+// time for each token is taken over.
+func (r Record) sampleTokens() float64 { return float64(r.OutputTokens) / float64(max(1, r.Samples)) }
 
 // SLO is the most that a good request may take. A zero field sets no bound.
 type SLO struct{ TTFT, TPOT, E2EL time.Duration }

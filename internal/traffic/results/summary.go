@@ -1,7 +1,9 @@
 package results
 
 import (
+	"cmp"
 	"maps"
+	"slices"
 	"time"
 )
 
@@ -17,12 +19,13 @@ type Summary struct {
 	PerToken Stats
 }
 
-// Totals are the counts of a run, and their rates per second.
+// Totals are the counts of a run, and their rates per second. In a saved run that has completed
+// requests, a count of tokens or a rate that is zero was left out, and is unknown.
 type Totals struct {
 	DurationSeconds float64 `json:"duration"`
 	Completed       int     `json:"completed"`
 	Failed          int     `json:"failed"`
-	// Failures counts the failed requests by cause.
+	// Failures counts the failed requests by cause, as far as the causes are known.
 	Failures map[string]int `json:"failures,omitempty"`
 
 	InputTokens       int     `json:"total_input_tokens"`
@@ -34,9 +37,42 @@ type Totals struct {
 	TokenThroughput  float64  `json:"total_token_throughput"`
 }
 
+// Cause is one reason why requests failed.
+type Cause struct {
+	Text     string
+	Requests int
+}
+
+// Causes lists the known causes of failure, the most common first.
+func (t Totals) Causes() []Cause {
+	var causes []Cause
+	for text, requests := range t.Failures {
+		causes = append(causes, Cause{text, requests})
+	}
+	slices.SortFunc(causes, func(a, b Cause) int {
+		return cmp.Or(cmp.Compare(b.Requests, a.Requests), cmp.Compare(a.Text, b.Text))
+	})
+	return causes
+}
+
+// maxCauses bounds Failures, since a server may word each error differently.
+const maxCauses = 20
+
+func (t *Totals) addFailure(cause string) {
+	if t.Failures == nil {
+		t.Failures = map[string]int{}
+	}
+	if t.Failures[cause] == 0 && len(t.Failures) >= maxCauses {
+		cause = "other causes"
+	}
+	t.Failures[cause]++
+	t.Failed++
+}
+
 // Metric is one of the distributions of a [Summary].
 type Metric struct {
-	Key, Label string
+	Key   string // as in JSON keys
+	Label string // for people
 	*Stats
 }
 
@@ -51,16 +87,13 @@ func (s *Summary) Metrics() []Metric {
 	}
 }
 
-// maxCauses bounds Failures, since a server may word each error differently.
-const maxCauses = 20
-
 // Collector adds records up to a [Summary], in bounded memory. The zero value is ready to use.
 type Collector struct {
 	SLO         SLO
 	Percentiles []float64 // from 0 to 100; 90 and 99 if there are none
 
 	totals                          Totals
-	good                            int
+	metSLO                          int
 	end                             time.Duration
 	ttft, tpot, itl, e2el, perToken histogram
 }
@@ -69,21 +102,21 @@ type Collector struct {
 func (c *Collector) Add(r Record) {
 	c.end = max(c.end, r.Start+r.Latency)
 	if r.Error != "" {
-		c.fail(r.Error)
+		c.totals.addFailure(r.Error)
 		return
 	}
 	c.totals.Completed++
 	c.totals.InputTokens += r.InputTokens
 	c.totals.OutputTokens += r.OutputTokens
 	if c.SLO.Met(r) {
-		c.good++
+		c.metSLO++
 	}
 	c.e2el.add(r.Latency, 1)
-	c.perToken.add(time.Duration(float64(r.Latency)/max(1, r.length())), 1)
+	c.perToken.add(time.Duration(float64(r.Latency)/max(1, r.sampleTokens())), 1)
 	if r.TTFT > 0 {
 		c.ttft.add(r.TTFT, 1)
 	}
-	if r.TTFT > 0 && r.length() > 1 {
+	if r.TTFT > 0 && r.sampleTokens() > 1 {
 		c.tpot.add(r.TPOT(), 1)
 	}
 	for _, gap := range r.ITLs {
@@ -94,36 +127,30 @@ func (c *Collector) Add(r Record) {
 // AddITL counts gaps between tokens that no record lists.
 func (c *Collector) AddITL(gap time.Duration, count int) { c.itl.add(gap, count) }
 
-func (c *Collector) fail(cause string) {
-	if c.totals.Failures == nil {
-		c.totals.Failures = map[string]int{}
-	}
-	if c.totals.Failures[cause] == 0 && len(c.totals.Failures) >= maxCauses {
-		cause = "other causes"
-	}
-	c.totals.Failures[cause]++
-	c.totals.Failed++
-}
-
 // Summary describes the records so far. The run lasts from 0 to the end of the last of them.
 func (c *Collector) Summary() Summary {
-	percentiles := c.Percentiles
-	if len(percentiles) == 0 {
-		percentiles = []float64{90, 99}
+	percents := c.Percentiles
+	if len(percents) == 0 {
+		percents = []float64{90, 99}
 	}
-	s := Summary{
-		Totals: c.totals,
-		TTFT:   c.ttft.stats(percentiles), TPOT: c.tpot.stats(percentiles), ITL: c.itl.stats(percentiles),
-		E2EL: c.e2el.stats(percentiles), PerToken: c.perToken.stats(percentiles),
+	summary := Summary{
+		Totals:   c.totals,
+		TTFT:     c.ttft.stats(percents),
+		TPOT:     c.tpot.stats(percents),
+		ITL:      c.itl.stats(percents),
+		E2EL:     c.e2el.stats(percents),
+		PerToken: c.perToken.stats(percents),
 	}
-	s.Failures = maps.Clone(s.Failures)
-	s.DurationSeconds = c.end.Seconds()
-	rate := func(n int) float64 { return float64(n) / max(c.end, 1).Seconds() }
-	s.RequestThroughput, s.OutputThroughput, s.TokenThroughput = rate(s.Completed), rate(s.OutputTokens), rate(s.InputTokens+s.OutputTokens)
+	perSecond := func(count int) float64 { return float64(count) / max(c.end, 1).Seconds() }
+	summary.Failures = maps.Clone(c.totals.Failures)
+	summary.DurationSeconds = c.end.Seconds()
+	summary.RequestThroughput = perSecond(summary.Completed)
+	summary.OutputThroughput = perSecond(summary.OutputTokens)
+	summary.TokenThroughput = perSecond(summary.InputTokens + summary.OutputTokens)
 	if c.SLO != (SLO{}) {
-		s.RequestGoodput = new(rate(c.good))
+		summary.RequestGoodput = new(perSecond(c.metSLO))
 	}
-	return s
+	return summary
 }
 
 // Summarize is the summary of records, with no SLO.

@@ -1,76 +1,107 @@
 package scheduler
 
+// Step is the work of one iteration. It is valid until the next [Scheduler.Schedule].
+type Step struct {
+	Decodes []*Sequence // each computes one token and samples the next
+	// Prefills must run in order: one may read cached blocks that an earlier one writes.
+	Prefills  []Chunk
+	Preempted []*Sequence // lost their blocks, and wait to be computed again
+
+	Tokens       int // computed by the whole step
+	CachedTokens int // that newly admitted prompts found in the cache
+	DecodeBlocks int // held by Decodes, a shared block counting once for each
+	UsedBlocks   int // in the whole cache
+}
+
 // Schedule chooses the next step and gives its sequences their blocks. Unless the scheduler is
 // idle, the step has work.
 func (s *Scheduler) Schedule() *Step {
 	step := &s.step
 	*step = Step{Decodes: step.Decodes[:0], Prefills: step.Prefills[:0], Preempted: step.Preempted[:0]}
 	if s.policy == PrefillFirst {
-		// Only the newest sequence can be in the middle of its prompt.
-		if last := len(s.running) - 1; last >= 0 && !s.running[last].decoding() {
-			s.advance(last)
-		}
-		s.admit()
-		if step.Tokens == 0 {
-			s.advance(0)
-		}
-	} else if s.advance(0); len(step.Preempted) == 0 {
-		s.admit()
+		s.schedulePromptsFirst()
+	} else {
+		s.scheduleRunningFirst()
 	}
 	step.UsedBlocks = s.limits.KVBlocks - 1 - s.pool.free
 	return step
 }
 
+func (s *Scheduler) scheduleRunningFirst() {
+	s.advance(0)
+	// A step that had to preempt has no room for more.
+	if len(s.step.Preempted) == 0 {
+		s.admit()
+	}
+}
+
+func (s *Scheduler) schedulePromptsFirst() {
+	// Only the newest sequence can be in the middle of its prompt.
+	newest := len(s.running) - 1
+	if newest >= 0 && !s.running[newest].decoding() {
+		s.advance(newest)
+	}
+	s.admit()
+	if s.step.Tokens == 0 {
+		s.advance(0)
+	}
+}
+
 // budget is how many more tokens the step can take.
 func (s *Scheduler) budget() int { return s.limits.MaxNumBatchedTokens - s.step.Tokens }
 
-// advance schedules the running sequences from the given one on.
-func (s *Scheduler) advance(from int) {
-	for i := s.decodeInPlace(from); i < len(s.running) && s.budget() > 0; i = s.decodeInPlace(i + 1) {
-		q := s.running[i]
-		tokens := min(q.length-q.computed, s.budget())
-		if end := q.computed + tokens; end > len(q.blocks)*s.limits.BlockSize {
-			if !s.makeRoom(q, s.blocksFor(end)-len(q.blocks)) {
+// advance schedules the running sequences, from the one at index first on.
+func (s *Scheduler) advance(first int) {
+	for i := s.decodeInPlace(first); i < len(s.running) && s.budget() > 0; i = s.decodeInPlace(i + 1) {
+		seq := s.running[i]
+		tokens := min(seq.length-seq.computed, s.budget())
+		end := seq.computed + tokens
+		if end > len(seq.blocks)*s.limits.BlockSize {
+			survived := s.makeRoom(seq, s.blocksFor(end)-len(seq.blocks))
+			if !survived {
 				return
 			}
-			s.grow(q, end)
+			s.grow(seq, end)
 		}
-		if q.decoding() {
-			s.decode(q)
+		if seq.decoding() {
+			s.decode(seq)
 		} else {
-			s.prefill(q, tokens)
+			s.prefill(seq, tokens)
 		}
 	}
 }
 
-// decodeInPlace schedules the running sequences from the given one on, for as long as they decode
-// and need no new block. It returns where it stopped. Nearly every token passes through here.
-func (s *Scheduler) decodeInPlace(from int) int {
-	batch, size, blocks := s.running[from:min(len(s.running), from+s.budget())], s.limits.BlockSize, 0
-	for i, q := range batch {
-		if !q.decoding() || q.length > len(q.blocks)*size {
+// decodeInPlace is the fast path of advance, which nearly every token takes. It schedules running
+// sequences for as long as they decode and need no new block, and returns the index where it stopped.
+func (s *Scheduler) decodeInPlace(first int) int {
+	batch := s.running[first:min(len(s.running), first+s.budget())]
+	blockSize := s.limits.BlockSize
+	blocks := 0
+	for i, seq := range batch {
+		if !seq.decoding() || seq.length > len(seq.blocks)*blockSize {
 			batch = batch[:i]
 			break
 		}
-		blocks += len(q.blocks)
+		blocks += len(seq.blocks)
 	}
 	s.step.Decodes = append(s.step.Decodes, batch...)
 	s.step.DecodeBlocks += blocks
 	s.step.Tokens += len(batch)
-	return from + len(batch)
+	return first + len(batch)
 }
 
-// makeRoom preempts the newest sequences until blocks are free. It fails if that reaches q.
-func (s *Scheduler) makeRoom(q *Sequence, blocks int) bool {
+// makeRoom preempts the newest sequences until that many blocks are free for seq. It returns false
+// if it had to preempt seq itself.
+func (s *Scheduler) makeRoom(seq *Sequence, blocks int) bool {
 	for blocks > s.pool.free {
-		last := len(s.running) - 1
-		victim := s.running[last]
-		s.running = s.running[:last]
+		newest := len(s.running) - 1
+		victim := s.running[newest]
+		s.running = s.running[:newest]
 		s.release(victim)
 		victim.computed = 0
 		s.waiting.pushFront(victim)
 		s.step.Preempted = append(s.step.Preempted, victim)
-		if victim == q {
+		if victim == seq {
 			return false
 		}
 	}
@@ -80,113 +111,79 @@ func (s *Scheduler) makeRoom(q *Sequence, blocks int) bool {
 // admit starts sequences from the front of the queue, until one does not fit.
 func (s *Scheduler) admit() {
 	for s.waiting.size > 0 && s.budget() > 0 && len(s.running) < s.limits.MaxNumSeqs {
-		q := s.waiting.front
-		hits, unheld := s.cachedPrefix(q)
-		computed := q.computed + hits*s.limits.BlockSize
-		tokens := min(q.length-computed, s.budget())
-		if s.policy == PrefillFirst && computed+tokens < q.length && s.step.Tokens > 0 {
-			return
+		seq := s.waiting.front
+		hits, freeHits := s.cachedPrefix(seq)
+		computed := seq.computed + hits*s.limits.BlockSize
+		tokens := min(seq.length-computed, s.budget())
+		if s.policy == PrefillFirst && computed+tokens < seq.length && s.step.Tokens > 0 {
+			return // the prompt waits for a step of its own, where it may fit whole
 		}
-		wanted := q.length
+		mustFit := seq.length
 		if s.policy == Greedy {
-			wanted = computed + tokens
+			mustFit = computed + tokens
 		}
-		if s.blocksFor(wanted)-hits+unheld > s.pool.free {
+		if s.blocksFor(mustFit)-hits+freeHits > s.pool.free {
 			return
 		}
 
-		s.waiting.remove(q)
-		s.running = append(s.running, q)
-		for _, hash := range q.Hashes[:hits] {
-			q.blocks = append(q.blocks, s.pool.share(hash))
+		s.waiting.remove(seq)
+		s.running = append(s.running, seq)
+		for _, hash := range seq.Hashes[:hits] {
+			seq.blocks = append(seq.blocks, s.pool.share(hash))
 		}
-		s.step.CachedTokens += computed - q.computed
-		q.computed = computed
-		s.grow(q, computed+tokens)
-		if !q.decoding() {
-			s.prefill(q, tokens)
-		} else if s.policy != PrefillFirst { // there it waits for the next step of decodes
-			s.decode(q)
+		s.step.CachedTokens += computed - seq.computed
+		seq.computed = computed
+		s.grow(seq, computed+tokens)
+		switch {
+		case !seq.decoding():
+			s.prefill(seq, tokens)
+		case s.policy != PrefillFirst: // under that policy it waits for the next step of decodes
+			s.decode(seq)
 		}
 	}
 }
 
-// cachedPrefix counts the leading blocks of q that are cached, and those of them that are on the
-// free list. It leaves at least one token to compute, for its logits.
-func (s *Scheduler) cachedPrefix(q *Sequence) (hits, unheld int) {
-	if q.computed > 0 {
+// cachedPrefix counts the leading blocks of seq that are cached, and those of them that nobody
+// holds, which therefore count as free. It leaves at least one token to compute, for its logits.
+func (s *Scheduler) cachedPrefix(seq *Sequence) (hits, freeHits int) {
+	if seq.computed > 0 {
 		return 0, 0
 	}
-	for _, hash := range q.Hashes[:min(len(q.Hashes), (q.length-1)/s.limits.BlockSize)] {
+	usable := min(len(seq.Hashes), (seq.length-1)/s.limits.BlockSize)
+	for _, hash := range seq.Hashes[:usable] {
 		id, ok := s.pool.cached[hash]
 		if !ok {
 			break
 		}
 		hits++
 		if s.pool.blocks[id].holders == 0 {
-			unheld++
+			freeHits++
 		}
 	}
-	return hits, unheld
+	return hits, freeHits
 }
 
-func (s *Scheduler) grow(q *Sequence, tokens int) {
-	for len(q.blocks)*s.limits.BlockSize < tokens {
-		q.blocks = append(q.blocks, s.pool.take())
+// grow gives seq blocks until it has room for that many tokens. They must be free.
+func (s *Scheduler) grow(seq *Sequence, tokens int) {
+	for len(seq.blocks)*s.limits.BlockSize < tokens {
+		seq.blocks = append(seq.blocks, s.pool.take())
 	}
 }
 
-func (s *Scheduler) decode(q *Sequence) {
-	s.step.Decodes = append(s.step.Decodes, q)
-	s.step.DecodeBlocks += len(q.blocks)
+func (s *Scheduler) decode(seq *Sequence) {
+	s.step.Decodes = append(s.step.Decodes, seq)
+	s.step.DecodeBlocks += len(seq.blocks)
 	s.step.Tokens++
 }
 
-// prefill publishes the blocks that the chunk fills at once, as vLLM does, so that a later prompt
-// of the same step can share them.
-func (s *Scheduler) prefill(q *Sequence, tokens int) {
-	s.step.Prefills = append(s.step.Prefills, Chunk{q, tokens})
+// prefill adds a chunk to the step. As vLLM does, it publishes at once the blocks that the chunk
+// will fill, so that a later prompt of the same step can share them.
+func (s *Scheduler) prefill(seq *Sequence, tokens int) {
+	s.step.Prefills = append(s.step.Prefills, Chunk{seq, tokens})
 	s.step.Tokens += tokens
-	size := s.limits.BlockSize
-	for i := q.computed / size; i < min(len(q.Hashes), (q.computed+tokens)/size); i++ {
-		s.pool.publish(q.blocks[i], q.Hashes[i])
-	}
-}
-
-// queue is a list threaded through its sequences.
-type queue struct {
-	front, back *Sequence
-	size        int
-}
-
-func (l *queue) pushBack(q *Sequence) {
-	if l.size == 0 {
-		l.pushFront(q)
-		return
-	}
-	q.next, l.back.next = nil, q
-	l.back = q
-	l.size++
-}
-
-func (l *queue) pushFront(q *Sequence) {
-	if l.size == 0 {
-		l.back = q
-	}
-	q.next, l.front = l.front, q
-	l.size++
-}
-
-func (l *queue) remove(q *Sequence) {
-	var before *Sequence
-	for link := &l.front; *link != nil; before, link = *link, &(*link).next {
-		if *link == q {
-			*link, q.next = q.next, nil
-			if l.back == q {
-				l.back = before
-			}
-			l.size--
-			return
-		}
+	first := seq.computed / s.limits.BlockSize
+	end := min(len(seq.Hashes), (seq.computed+tokens)/s.limits.BlockSize)
+	for i := first; i < end; i++ {
+		s.pool.publish(seq.blocks[i], seq.Hashes[i])
 	}
 }

@@ -6,127 +6,126 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 )
 
-// graphs is an engine's graph cache: it pads and prices each pass, and counts the shapes.
-type graphs struct {
+// graphCache stands for an engine's graphs. It pads each forward pass to the bucket that a
+// [bucketing.Router] gives it, prices it, and counts the shapes.
+type graphCache struct {
 	config   Config
 	splitter *scheduler.Splitter
-	stats    *results.Engine
+	router   *bucketing.Router
+	// compiled has the buckets whose graphs exist. Any other stalls the first pass that needs it.
+	compiled map[bucketing.Shape]bool
+	stats    *results.Simulation
 
-	loaded bucketing.Set
-	lookup bucketing.Lookup
-	cold   map[bucketing.Shape]bool // loaded, but compiled on first use
-
-	tallies map[bucketing.Shape]*tally
-	// recent is the tally of the last pass. A decode often has the shape of the one before.
-	recent        *tally
-	needed, spent float64 // milliseconds without and with padding
+	shapes map[bucketing.Shape]*shapeUse
+	// latest is the shape of the last pass. It saves a lookup, since decodes often repeat a shape.
+	latest                       *shapeUse
+	unpaddedMillis, paddedMillis float64 // of all passes
 }
 
-// tally is what is known of one shape.
-type tally struct {
-	shape            bucketing.Shape
-	count            int64
-	unpadded, padded float64 // milliseconds
-	miss             bool
-	compiles         int // RuntimeCompiles when it was priced; a new bucket may suit it better
+// shapeUse is how often one shape has run, and what it costs.
+type shapeUse struct {
+	shape                        bucketing.Shape
+	count                        int64
+	unpaddedMillis, paddedMillis float64
+	missed                       bool
+	// router gave the price. If the cache has another by now, a new bucket may suit the shape better.
+	router *bucketing.Router
 }
 
-func newGraphs(config Config, stats *results.Engine) *graphs {
-	if config.Cost == nil {
-		config.Cost = bucketing.ReferenceCost(config.Limits.BlockSize)
-	}
-	g := &graphs{
-		config: config, splitter: scheduler.NewSplitter(config.Rules), stats: stats, loaded: config.Rules.Default(),
-		cold: map[bucketing.Shape]bool{}, tallies: map[bucketing.Shape]*tally{}, recent: &tally{},
-	}
+// newGraphCache returns a cache as it is after warmup. It keeps its counts in stats.
+func newGraphCache(config Config, stats *results.Simulation) *graphCache {
+	rules := config.Rules
+	loaded := rules.Default()
+	var problems []bucketing.Problem
 	if config.Buckets != nil {
-		var problems []bucketing.Problem
-		g.loaded, problems = config.Rules.Load(config.Buckets)
-		for _, problem := range problems {
-			if problem.Fate == bucketing.NeverWarmed {
-				g.cold[problem.Bucket] = true
-			}
+		loaded, problems = rules.Load(config.Buckets)
+	}
+
+	compiled := make(map[bucketing.Shape]bool, len(loaded))
+	for _, bucket := range loaded {
+		compiled[bucket] = true
+	}
+	for _, problem := range problems {
+		if problem.Fate == bucketing.NeverWarmed {
+			delete(compiled, problem.Bucket)
 		}
 	}
-	g.lookup = config.Rules.Lookup(g.loaded)
-	stats.Graphs = len(g.loaded) - len(g.cold)
-	return g
+	neverWarmed := len(loaded) - len(compiled)
+	stats.Graphs = len(bucketing.Graphs(rules, loaded)) - neverWarmed
+
+	return &graphCache{
+		config:   config,
+		splitter: scheduler.NewSplitter(rules),
+		router:   bucketing.NewRouter(rules, loaded),
+		compiled: compiled,
+		stats:    stats,
+		shapes:   map[bucketing.Shape]*shapeUse{},
+		latest:   &shapeUse{},
+	}
 }
 
-// run returns the milliseconds of a step, with any compiles.
-func (g *graphs) run(step *scheduler.Step) (millis float64) {
-	passes := g.splitter.Split(step)
+// run returns how long a step takes, with any compiles that it waits for.
+func (c *graphCache) run(step *scheduler.Step) (millis float64) {
+	passes := c.splitter.Split(step)
 	for i := range passes {
-		t := g.tallyOf(passes[i].Shape)
-		if t.compiles != g.stats.RuntimeCompiles {
-			millis += 1000 * g.price(t)
+		use := c.useOf(passes[i].Shape)
+		if use.router != c.router {
+			millis += 1000 * c.route(use)
 		}
-		if t.miss {
-			g.stats.Misses++
+		if use.missed {
+			c.stats.Misses++
 		}
-		t.count++
-		g.needed += t.unpadded
-		g.spent += t.padded
-		millis += t.padded
+		use.count++
+		c.unpaddedMillis += use.unpaddedMillis
+		c.paddedMillis += use.paddedMillis
+		millis += use.paddedMillis
 	}
 	return millis
 }
 
-func (g *graphs) tallyOf(shape bucketing.Shape) *tally {
-	if g.recent.shape != shape {
-		if g.recent = g.tallies[shape]; g.recent == nil {
-			g.recent = &tally{shape: shape, unpadded: g.config.Cost.StepMillis(shape), compiles: -1}
-			g.tallies[shape] = g.recent
-		}
+func (c *graphCache) useOf(shape bucketing.Shape) *shapeUse {
+	if c.latest.shape == shape {
+		return c.latest
 	}
-	return g.recent
+	use, seen := c.shapes[shape]
+	if !seen {
+		use = &shapeUse{shape: shape, unpaddedMillis: bucketing.UnpaddedMillis(c.config.Rules, c.config.Cost, shape)}
+		c.shapes[shape] = use
+	}
+	c.latest = use
+	return use
 }
 
-// price finds the bucket of t, and returns the seconds that compiling it stalls the engine.
-func (g *graphs) price(t *tally) (stall float64) {
-	rules, cost := g.config.Rules, g.config.Cost
-	if i := g.lookup(t.shape); i >= 0 {
-		t.padded = cost.StepMillis(g.loaded[i])
-		if g.cold[g.loaded[i]] {
-			delete(g.cold, g.loaded[i])
-			stall = g.compile(g.loaded[i])
-		}
-	} else {
-		t.padded = bucketing.MissMillis(rules, cost, t.shape)
-		if bucket, compiles := rules.Fallback(t.shape); compiles {
-			g.stats.Misses++
-			g.loaded = g.loaded.Union(bucketing.Set{bucket})
-			g.lookup = rules.Lookup(g.loaded)
-			stall = g.compile(bucket)
-		} else {
-			t.miss = true
-		}
+// route prices a shape by its bucket, and returns how long compiling that bucket stalls the engine.
+func (c *graphCache) route(use *shapeUse) (stallSeconds float64) {
+	route := c.router.Route(use.shape)
+	use.router = c.router
+	use.paddedMillis = route.Millis(c.config.Cost)
+	use.missed = route.Missed()
+	c.router = c.router.After(route)
+	if route.Eager || c.compiled[route.Bucket] {
+		return 0
 	}
-	t.compiles = g.stats.RuntimeCompiles
-	return stall
+
+	stallSeconds, _ = c.config.compileTime(route.Bucket)
+	c.compiled[route.Bucket] = true
+	c.stats.RuntimeCompiles++
+	c.stats.StallSeconds += stallSeconds
+	return stallSeconds
 }
 
-func (g *graphs) compile(bucket bucketing.Shape) (seconds float64) {
-	seconds = g.config.CompileSeconds
-	if seconds == 0 {
-		seconds = DefaultCompileSeconds
-		if model, ok := g.config.Cost.(*bucketing.CostModel); ok && model.Compile.Known() {
-			seconds = model.CompileSeconds(bucket)
-		}
+// paddingPct is the time of all passes over the time of their unpadded shapes, less one.
+func (c *graphCache) paddingPct() float64 {
+	if c.unpaddedMillis == 0 {
+		return 0
 	}
-	g.stats.RuntimeCompiles++
-	g.stats.StallSeconds += seconds
-	return seconds
+	return 100 * (c.paddedMillis/c.unpaddedMillis - 1)
 }
 
-// finish completes the stats and returns the usage.
-func (g *graphs) finish() bucketing.Usage {
-	if g.needed > 0 {
-		g.stats.PaddingPct = 100 * (g.spent/g.needed - 1)
-	}
-	usage := make(bucketing.Usage, len(g.tallies))
-	for shape, t := range g.tallies {
-		usage[shape] = t.count
+func (c *graphCache) usage() bucketing.Usage {
+	usage := make(bucketing.Usage, len(c.shapes))
+	for shape, use := range c.shapes {
+		usage[shape] = use.count
 	}
 	return usage
 }

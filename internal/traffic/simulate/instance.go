@@ -1,7 +1,6 @@
 package simulate
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -10,92 +9,60 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
-	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
-// job is a request on its way through an instance.
-type job struct {
-	workload.Request
-	prefilled  bool
-	firstToken time.Duration // negative until there is one
-	unfinished int           // sequences
-	hashes     []uint64
-}
-
-// slot is one sequence of a job. Its ID is its index in instance.slots.
-type slot struct {
-	scheduler.Sequence
-	job *job
-}
-
-// instance is one engine and its clock.
+// instance is one simulated engine and its clock.
 type instance struct {
 	Config
 	scheduler   *scheduler.Scheduler
-	graphs      *graphs // nil without Rules
+	graphs      *graphCache // nil without Rules
 	prefillOnly bool
-	done        func(j *job, failure string)
+	// onDone is given each job as it ends, and must not keep it. failure is empty if it succeeded.
+	onDone func(j *job, now time.Duration, failure string)
 
 	now       time.Duration
 	inFlight  int // jobs
 	slots     []*slot
-	lastToken []time.Duration // of each slot
-	spare     []*slot
-	spareJobs []*job
+	lastToken []time.Duration // of each slot; a list of its own, since every token reads it
+	freeSlots freeList[slot]
+	freeJobs  freeList[job]
 
-	stats     results.Engine
-	busy      time.Duration
-	peakKV    int
-	blockTime float64 // used blocks × nanoseconds
+	stats      results.Simulation
+	busy       time.Duration
+	peakBlocks int
+	blockNanos float64 // the sum over all steps of the blocks in use times the step's length
 }
 
 func newInstance(config Config) (*instance, error) {
-	in := &instance{Config: config}
-	in.done = in.record
-	if in.Rules != nil {
-		in.Limits = in.Limits.Or(in.Rules.Limits())
-		in.Policy = cmp.Or(in.Policy, scheduler.PolicyOf(in.Rules.Engine()))
-	} else if in.StepMillis == nil {
+	if config.Rules == nil && config.StepMillis == nil {
 		return nil, errors.New("a simulation needs an engine's rules or a step time")
 	}
-	in.Limits = WithCache(in.Limits)
-	if in.Limits.SpeculativeTokens > 0 {
+	config = config.withDefaults()
+	if config.Limits.SpeculativeTokens > 0 {
 		return nil, fmt.Errorf("speculative decoding is not simulated, so record real traffic: %w", errors.ErrUnsupported)
 	}
-	if in.Collector == nil {
-		in.Collector = new(results.Collector)
-	}
-	var err error
-	if in.scheduler, err = scheduler.New(scheduler.Config{Limits: in.Limits, Policy: in.Policy}); err != nil {
+	sched, err := scheduler.New(scheduler.Config{Limits: config.Limits, Policy: config.Policy})
+	if err != nil {
 		return nil, err
 	}
-	if in.Rules != nil {
-		in.graphs = newGraphs(in.Config, &in.stats)
+	in := &instance{Config: config, scheduler: sched}
+	in.onDone = in.record
+	if config.Rules != nil {
+		in.graphs = newGraphCache(config, &in.stats)
 	}
 	return in, nil
 }
 
-// WithCache fills in the limits that a scheduler needs and the rules of CUDA engines do not.
-func WithCache(limits bucketing.Limits) bucketing.Limits {
-	limits = limits.Or(bucketing.Limits{BlockSize: 16, KVBlocks: 1 << 16})
-	return limits.Or(bucketing.Limits{MaxModelLen: min(limits.KVBlocks*limits.BlockSize, bucketing.MaxBlocks)})
-}
-
-// Longest is the most tokens, prompt and output together, that a simulated request can have.
-func Longest(limits bucketing.Limits) int {
-	limits = WithCache(limits)
-	return min(limits.MaxModelLen, (limits.KVBlocks-1)*limits.BlockSize+1)
-}
-
-// submit runs the steps that start before ready, and then queues j.
+// submit runs the steps that start before ready, and then queues a job.
 func (in *instance) submit(arrived job, ready time.Duration) {
 	for in.now < ready && !in.scheduler.Idle() {
 		in.step()
 	}
 	in.now = max(in.now, ready)
 
-	j := pop(&in.spareJobs)
-	arrived.hashes, arrived.unfinished = j.hashes[:0], arrived.Sequences()
+	j, _ := in.freeJobs.get()
+	arrived.hashes = j.hashes[:0]
+	arrived.unfinished = arrived.Sequences()
 	*j = arrived
 	in.inFlight++
 	if err := scheduler.Check(in.Limits, j.Input, j.Output); err != nil {
@@ -103,62 +70,46 @@ func (in *instance) submit(arrived job, ready time.Duration) {
 		return
 	}
 	if !j.prefilled {
-		j.firstToken = -1
+		j.firstToken = noToken
 	}
-	if in.PrefixCaching && (len(j.Prefix) > 0 || j.unfinished > 1) {
+	if in.PrefixCaching && (len(j.Prefix) > 0 || j.Sequences() > 1) {
 		j.hashBlocks(in.Limits.BlockSize)
 	}
-	for range j.unfinished {
-		s := pop(&in.spare)
-		if s.job == nil {
-			s.ID = len(in.slots)
-			in.slots, in.lastToken = append(in.slots, s), append(in.lastToken, 0)
-		}
-		s.job, s.Prompt, s.Output, s.Prefilled, s.Hashes = j, j.Input, j.Output, j.prefilled, j.hashes
-		if in.prefillOnly {
-			s.Output = 1
-		}
-		in.lastToken[s.ID] = j.firstToken
-		_ = in.scheduler.Add(&s.Sequence) // it passed Check
+	for range j.Sequences() {
+		in.addSequence(j)
 	}
 }
 
-// refusal words a failure so that requests of any length count as one cause.
+// addSequence queues one sequence of a job that has passed [scheduler.Check].
+func (in *instance) addSequence(j *job) {
+	s, isNew := in.freeSlots.get()
+	if isNew {
+		s.ID = len(in.slots)
+		in.slots = append(in.slots, s)
+		in.lastToken = append(in.lastToken, 0)
+	}
+	s.job = j
+	s.Prompt = j.Input
+	s.Output = j.Output
+	s.Prefilled = j.prefilled
+	s.Hashes = j.hashes
+	if in.prefillOnly {
+		s.Output = 1
+	}
+	in.lastToken[s.ID] = j.firstToken
+	_ = in.scheduler.Add(&s.Sequence) // it refuses only what Check does
+}
+
+// refusal words a failure without the request's own lengths, so that all such count as one cause.
 func (in *instance) refusal(err error) string {
-	if errors.Is(err, scheduler.ErrTooLong) {
-		return fmt.Sprintf("longer than the %d tokens that max_model_len and the KV cache allow", Longest(in.Limits))
+	if !errors.Is(err, scheduler.ErrTooLong) {
+		return "no prompt or no output"
 	}
-	return "no prompt or no output"
+	longest := scheduler.Longest(in.Limits)
+	return fmt.Sprintf("longer than the %d tokens that max_model_len and the KV cache allow", longest)
 }
 
-func pop[T any](spare *[]*T) *T {
-	last := len(*spare) - 1
-	if last < 0 {
-		return new(T)
-	}
-	value := (*spare)[last]
-	*spare = (*spare)[:last]
-	return value
-}
-
-// hashBlocks names each full block of the prompt by the runs of the trace's prefix that reach
-// into it. What lies past the prefix is the request's own.
-func (j *job) hashBlocks(size int) {
-	var hash uint64
-	runs := 0
-	for end := size; end <= j.Input; end += size {
-		for ; runs < len(j.Prefix) && runs*j.PrefixTokens < end; runs++ {
-			hash = scheduler.ChainHash(hash, j.Prefix[runs])
-		}
-		own := uint64(0)
-		if end > runs*j.PrefixTokens {
-			own = ^uint64(j.ID)
-		}
-		hash = scheduler.ChainHash(hash, own)
-		j.hashes = append(j.hashes, hash)
-	}
-}
-
+// step runs one step of the scheduler, and moves the clock to its end.
 func (in *instance) step() {
 	step := in.scheduler.Schedule()
 	var millis float64
@@ -171,12 +122,14 @@ func (in *instance) step() {
 	took := time.Duration(math.Round(millis * float64(time.Millisecond)))
 	in.now += took
 	in.count(step, took)
-	in.timeTokens(step, took)
+	in.timeDecodes(step.Decodes, took)
+	in.timePrefills(step.Prefills)
 
-	for _, q := range in.scheduler.Complete() {
-		s := in.slots[q.ID]
-		in.spare = append(in.spare, s)
-		if s.job.unfinished--; s.job.unfinished == 0 {
+	for _, seq := range in.scheduler.Complete() {
+		s := in.slots[seq.ID]
+		in.freeSlots.put(s)
+		s.job.unfinished--
+		if s.job.unfinished == 0 {
 			in.finish(s.job, "")
 		}
 	}
@@ -188,46 +141,59 @@ func (in *instance) count(step *scheduler.Step, took time.Duration) {
 	in.stats.CachedTokens += step.CachedTokens
 	in.stats.PeakRunning = max(in.stats.PeakRunning, in.scheduler.Running())
 	in.stats.PeakWaiting = max(in.stats.PeakWaiting, in.scheduler.Waiting())
-	in.peakKV = max(in.peakKV, step.UsedBlocks)
+	in.peakBlocks = max(in.peakBlocks, step.UsedBlocks)
 	in.busy += took
-	in.blockTime += float64(step.UsedBlocks) * float64(took)
+	in.blockNanos += float64(step.UsedBlocks) * float64(took)
 }
 
-// timeTokens notes the tokens that a step has just sampled. Most follow one from the step before.
-func (in *instance) timeTokens(step *scheduler.Step, took time.Duration) {
-	now, lastToken, steady := in.now, in.lastToken, 0
-	for _, q := range step.Decodes {
-		if gap := now - lastToken[q.ID]; gap == took {
-			steady++
+// timeDecodes notes the gaps before the tokens that a step has just decoded. Most follow a token of
+// the step before, so their gap is the step's own time, and they are counted all at once.
+func (in *instance) timeDecodes(decodes []*scheduler.Sequence, took time.Duration) {
+	now := in.now
+	lastToken := in.lastToken
+	backToBack := 0
+	for _, seq := range decodes {
+		gap := now - lastToken[seq.ID]
+		if gap == took {
+			backToBack++
 		} else {
 			in.Collector.AddITL(gap, 1)
 		}
-		lastToken[q.ID] = now
+		lastToken[seq.ID] = now
 	}
-	in.Collector.AddITL(took, steady)
-	for _, chunk := range step.Prefills {
+	in.Collector.AddITL(took, backToBack)
+}
+
+// timePrefills notes the tokens that follow the prompts which a step has just ended.
+func (in *instance) timePrefills(chunks []scheduler.Chunk) {
+	for _, chunk := range chunks {
 		if !chunk.Samples() {
 			continue
 		}
-		if j := in.slots[chunk.ID].job; j.firstToken < 0 {
-			j.firstToken = now
-		} else if chunk.Generated() > 0 {
-			in.Collector.AddITL(now-lastToken[chunk.ID], 1)
+		j := in.slots[chunk.ID].job
+		switch {
+		case j.firstToken == noToken:
+			j.firstToken = in.now
+		case chunk.Generated() > 0: // it was preempted, and has been computed again
+			in.Collector.AddITL(in.now-in.lastToken[chunk.ID], 1)
 		}
-		lastToken[chunk.ID] = now
+		in.lastToken[chunk.ID] = in.now
 	}
 }
 
 func (in *instance) finish(j *job, failure string) {
 	in.inFlight--
-	in.done(j, failure)
-	in.spareJobs = append(in.spareJobs, j)
+	in.onDone(j, in.now, failure)
+	in.freeJobs.put(j)
 }
 
-func (in *instance) record(j *job, failure string) {
+// record adds a job that ended at now to the results.
+func (in *instance) record(j *job, now time.Duration, failure string) {
 	r := results.Record{ID: j.ID, Start: j.Arrival, InputTokens: j.Input, Samples: j.Samples, Error: failure}
 	if failure == "" {
-		r.TTFT, r.Latency, r.OutputTokens = j.firstToken-j.Arrival, in.now-j.Arrival, j.Output*j.Sequences()
+		r.TTFT = j.firstToken - j.Arrival
+		r.Latency = now - j.Arrival
+		r.OutputTokens = j.Output * j.Sequences()
 	}
 	in.Collector.Add(r)
 	if in.OnRecord != nil {
@@ -240,14 +206,15 @@ func (in *instance) drain() Result {
 	for !in.scheduler.Idle() {
 		in.step()
 	}
-	result := Result{Summary: in.Collector.Summary(), Usage: bucketing.Usage{}}
+	stats := in.stats
+	usableBlocks := float64(in.Limits.KVBlocks - 1)
+	stats.BusyPct = 100 * float64(in.busy) / float64(max(in.now, 1))
+	stats.PeakKVPct = 100 * float64(in.peakBlocks) / usableBlocks
+	stats.MeanKVPct = 100 * in.blockNanos / float64(max(in.busy, 1)) / usableBlocks
+	usage := bucketing.Usage{}
 	if in.graphs != nil {
-		result.Usage = in.graphs.finish()
+		stats.PaddingPct = in.graphs.paddingPct()
+		usage = in.graphs.usage()
 	}
-	result.Engine = in.stats
-	usable := float64(in.Limits.KVBlocks - 1)
-	result.Engine.BusyPct = 100 * float64(in.busy) / float64(max(in.now, 1))
-	result.Engine.PeakKVPct = 100 * float64(in.peakKV) / usable
-	result.Engine.MeanKVPct = 100 * in.blockTime / float64(max(in.busy, 1)) / usable
-	return result
+	return Result{Summary: in.Collector.Summary(), Simulation: stats, Engine: stats, Usage: usage}
 }

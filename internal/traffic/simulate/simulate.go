@@ -1,5 +1,10 @@
-// Package simulate replays a workload through the scheduler that the server uses, with a cost
-// model in place of the device. The same input always gives the same result.
+// Package simulate replays a workload through the scheduler that the built-in server uses, with a
+// cost model in place of the device. It gives the shapes that the engine would run and the latency
+// of each request. The same input always gives the same result.
+//
+// [Replay] takes a workload's description and returns a run that is ready to print or save. [Run] is
+// the simulation alone, for callers that have the requests. [RunApart] simulates one instance that
+// prefills and another that decodes.
 package simulate
 
 import (
@@ -15,16 +20,22 @@ import (
 )
 
 // DefaultCompileSeconds is charged for a compile if the cost model has no time for it. It is an
-// assumption: a Gaudi graph takes from 0.4 to 45 s.
+// assumption: real graphs take from 0.4 to 45 s.
 const DefaultCompileSeconds = 5
 
-// Config describes one engine instance. It needs Rules, or else Limits and StepMillis.
+// The KV cache that is assumed for an engine whose rules do not need to know it.
+const (
+	assumedBlockSize = 16
+	assumedKVBlocks  = 1 << 16
+)
+
+// Config describes one instance of an engine. It needs Rules, or else Limits and StepMillis.
 type Config struct {
 	Rules   bucketing.Rules
-	Buckets bucketing.Set  // warm at the start; nil means the default set
+	Buckets bucketing.Set  // warm at the start; nil means the engine's own list
 	Cost    bucketing.Cost // of a pass, padded to its bucket; nil means the reference cost
-	// CompileSeconds is how long a pass without a warm bucket stalls. Zero means what Cost says, if
-	// it is a [bucketing.CostModel] that knows, and otherwise [DefaultCompileSeconds].
+	// CompileSeconds is how long a pass stalls for a compile. Zero means what Cost says, if it is a
+	// [bucketing.CostModel] that knows, and otherwise [DefaultCompileSeconds].
 	CompileSeconds float64
 
 	// StepMillis prices a whole step by the lengths of its sequences, in place of buckets and Cost.
@@ -42,15 +53,54 @@ type Config struct {
 	OnRecord func(results.Record)
 }
 
-// Result is what an instance did. Its memory does not grow with the number of requests.
-type Result struct {
-	Summary results.Summary
-	Engine  results.Engine
-	Usage   bucketing.Usage // empty without Rules
+// withDefaults returns c with all that it leaves open filled in.
+func (c Config) withDefaults() Config {
+	if c.Rules != nil {
+		c.Limits = c.Limits.Or(c.Rules.Limits())
+		c.Policy = cmp.Or(c.Policy, scheduler.PolicyOf(c.Rules))
+	}
+	c.Limits = WithCache(c.Limits)
+	if c.Cost == nil {
+		c.Cost = bucketing.ReferenceCost(c.Limits.BlockSize)
+	}
+	if c.Collector == nil {
+		c.Collector = new(results.Collector)
+	}
+	return c
 }
 
-// Run replays requests, which must be in order of arrival. One that the limits rule out is a
-// counted failure.
+// compileTime returns how long bucket takes to compile, and whether that is only an assumption.
+func (c Config) compileTime(bucket bucketing.Shape) (seconds float64, assumed bool) {
+	if c.CompileSeconds > 0 {
+		return c.CompileSeconds, false
+	}
+	if model, ok := c.Cost.(*bucketing.CostModel); ok && model.Compile.Known() {
+		return model.CompileSeconds(bucket), false
+	}
+	return DefaultCompileSeconds, true
+}
+
+// WithCache fills in the limits that a scheduler needs and that rules without blocks may lack.
+func WithCache(limits bucketing.Limits) bucketing.Limits {
+	limits.BlockSize = cmp.Or(limits.BlockSize, assumedBlockSize)
+	limits.KVBlocks = cmp.Or(limits.KVBlocks, assumedKVBlocks)
+	limits.MaxModelLen = cmp.Or(limits.MaxModelLen, bucketing.MaxBlocks) // so the cache is the only bound
+	return limits
+}
+
+// Longest is [scheduler.Longest] for limits that may lack a cache.
+func Longest(limits bucketing.Limits) int { return scheduler.Longest(WithCache(limits)) }
+
+// Result is what an instance did. Its size does not grow with the number of requests.
+type Result struct {
+	Summary    results.Summary
+	Simulation results.Simulation
+	Engine     results.Simulation // the old name of Simulation
+	Usage      bucketing.Usage    // empty without Rules
+}
+
+// Run replays requests, which must be in order of arrival. A request that the limits rule out
+// counts as failed.
 func Run(requests iter.Seq[workload.Request], config Config) (Result, error) {
 	in, err := newInstance(config)
 	if err != nil {
@@ -62,50 +112,56 @@ func Run(requests iter.Seq[workload.Request], config Config) (Result, error) {
 			in.step()
 		}
 		if pace.Closed {
-			if request.Arrival = in.now; pace.Duration > 0 && in.now >= pace.Duration {
+			if pace.Duration > 0 && in.now >= pace.Duration {
 				break
 			}
+			request.Arrival = in.now
 		}
 		in.submit(job{Request: request}, request.Arrival)
 	}
 	return in.drain(), nil
 }
 
-// RunApart replays requests on one instance that only prefills and one that only decodes. The first
-// token comes from the first; the request joins the second after its KV cache's transfer time.
-// Whole requests are in the summary and records of decode, and those of prefill are empty.
-func RunApart(requests iter.Seq[workload.Request], prefill, decode Config, transfer func(workload.Request) time.Duration) (prefilled, decoded Result, err error) {
-	first, err := newInstance(prefill)
+// RunApart replays requests on one instance that only prefills and one that only decodes. A
+// request gets its first token from the first, and joins the second once its KV cache has had the
+// time to transfer. Whole requests are in the summary and records of decode; those of prefill are empty.
+func RunApart(
+	requests iter.Seq[workload.Request], prefill, decode Config, transfer func(workload.Request) time.Duration,
+) (prefilled, decoded Result, err error) {
+	prefiller, err := newInstance(prefill)
 	if err != nil {
 		return Result{}, Result{}, err
 	}
-	second, err := newInstance(decode)
+	decoder, err := newInstance(decode)
 	if err != nil {
 		return Result{}, Result{}, err
 	}
+
+	// The decoder never holds up the prefiller, so the prefiller can run to its end first.
 	type handover struct {
-		job
+		job   job
 		ready time.Duration
 	}
 	var handovers []handover
-	first.prefillOnly = true
-	first.done = func(j *job, failure string) {
+	prefiller.prefillOnly = true
+	prefiller.onDone = func(j *job, now time.Duration, failure string) {
 		if failure != "" || j.Output == 1 {
-			second.now = first.now
-			second.record(j, failure)
+			decoder.record(j, now, failure)
 			return
 		}
-		handovers = append(handovers, handover{job{Request: j.Request, firstToken: j.firstToken, prefilled: true}, first.now + transfer(j.Request)})
+		handovers = append(handovers, handover{
+			job:   job{Request: j.Request, firstToken: j.firstToken, prefilled: true},
+			ready: now + transfer(j.Request),
+		})
 	}
 	for request := range requests {
-		first.submit(job{Request: request}, request.Arrival)
+		prefiller.submit(job{Request: request}, request.Arrival)
 	}
-	prefilled = first.drain()
+	prefilled = prefiller.drain()
 
-	second.now = 0
 	slices.SortStableFunc(handovers, func(a, b handover) int { return cmp.Compare(a.ready, b.ready) })
 	for _, h := range handovers {
-		second.submit(h.job, h.ready)
+		decoder.submit(h.job, h.ready)
 	}
-	return prefilled, second.drain(), nil
+	return prefilled, decoder.drain(), nil
 }

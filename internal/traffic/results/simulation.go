@@ -1,7 +1,7 @@
 package results
 
-// Engine is what a simulated engine did to serve a run.
-type Engine struct {
+// Simulation is what only a simulated run can tell: what its scheduler, KV cache and graphs did.
+type Simulation struct {
 	Steps       int `json:"steps"` // of the scheduler; each has one or more forward passes
 	PeakRunning int `json:"peak_running"`
 	PeakWaiting int `json:"peak_waiting"`
