@@ -17,9 +17,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder/cpu"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
 	"github.com/bucketwarm/bucketwarm/internal/trial"
 )
@@ -141,7 +141,7 @@ func (o *calibrateOptions) configure(cmd *cobra.Command, command []string) error
 	if o.decoder != (decoder.Options{Device: cpu.Name, VisibleGPUs: o.decoder.VisibleGPUs}) || o.engine == builtin.Name {
 		return errors.New("the device, model and limit flags are for the built-in engine, which needs no command: give another engine its own flags, after --")
 	}
-	o.Engine = trial.Wrapped{Engine: o.engine, Command: adapter.Command{Args: command}, Log: engineLog, Stdout: engineOutput, Stderr: engineOutput}
+	o.Engine = trial.Wrapped{Engine: o.engine, Command: cmdline.Command{Args: command}, Log: engineLog, Stdout: engineOutput, Stderr: engineOutput}
 	return nil
 }
 

@@ -12,8 +12,8 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 type checkOptions struct {
@@ -75,17 +75,13 @@ func (o *checkOptions) load(cmd *cobra.Command, path string, command []string) (
 	if err != nil {
 		return input{}, err
 	}
-	name, line := o.origin.Engine, adapter.Command{Args: command, Env: os.Environ()}
-	if name == "" { // the file knows better than this machine, which is seldom the server
-		if name, err = adapter.Detect(line, file.Or(impliedBy(path)).Engine); err != nil {
-			return input{}, err
-		}
-	}
-	engine, err := adapter.Inspect(name, line)
+	// The file knows the engine better than this machine, which is seldom the server.
+	line := cmdline.Command{Args: command, Env: os.Environ()}
+	name, limits, err := known.Expect(o.origin.Engine, file.Or(impliedBy(path)).Engine, line, file.Limits)
 	if err != nil {
 		return input{}, err
 	}
-	running := o.origin.Or(configfiles.Origin{Engine: engine.Name, Limits: engine.InForce(file.Limits, enginelog.Facts{})})
+	running := o.origin.Or(configfiles.Origin{Engine: name, Limits: limits})
 	in, err := loadInput(cmd, running, path, o.usage)
 	if err == nil && in.origin.Limits != running.Limits { // the file's modes are not the engine's
 		in.rules, err = newRules(cmd, running)

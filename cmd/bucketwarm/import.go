@@ -11,9 +11,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/wrap/importer"
 )
 
 type importOptions struct {
@@ -24,11 +26,11 @@ type importOptions struct {
 
 type importResult struct {
 	configfiles.Origin
-	Channel       enginelog.Channel `json:"channel,omitzero"`
-	Steps         int64             `json:"steps"`
-	Shapes        int               `json:"shapes"`
-	WarmedBuckets int               `json:"warmed_buckets"`
-	Warnings      []string          `json:"warnings"`
+	Channel       string   `json:"channel,omitzero"`
+	Steps         int64    `json:"steps"`
+	Shapes        int      `json:"shapes"`
+	WarmedBuckets int      `json:"warmed_buckets"`
+	Warnings      []string `json:"warnings"`
 }
 
 func newImportCommand() *cobra.Command {
@@ -64,10 +66,14 @@ func runImport(cmd *cobra.Command, options importOptions, paths []string) error 
 	if options.cost != "" && !fit.IsCostFile(options.cost) {
 		return fmt.Errorf("%s: a cost file ends in .yaml", options.cost)
 	}
-	var inputs []enginelog.Input
+	engine, err := known.Find(options.origin.Engine)
+	if err != nil {
+		return err
+	}
+	var inputs []importer.Input
 	for _, path := range paths {
 		if path == "-" {
-			inputs = append(inputs, enginelog.Input{Name: "standard input", Reader: cmd.InOrStdin()})
+			inputs = append(inputs, importer.Input{Name: "standard input", Reader: cmd.InOrStdin()})
 			continue
 		}
 		file, err := os.Open(path)
@@ -78,9 +84,9 @@ func runImport(cmd *cobra.Command, options importOptions, paths []string) error 
 		if isFile(file, options.output) || isFile(file, options.cost) {
 			return fmt.Errorf("%s is both read and written: name another output", path)
 		}
-		inputs = append(inputs, enginelog.Input{Name: path, Reader: file})
+		inputs = append(inputs, importer.Input{Name: path, Reader: file})
 	}
-	imported, err := enginelog.Import(options.origin.Engine, options.origin.Limits, options.decodeInterval, inputs...)
+	imported, err := importer.Import(engine, importer.Options{Limits: options.origin.Limits, DecodeLogInterval: options.decodeInterval}, inputs...)
 	if err != nil {
 		return err
 	}
@@ -91,11 +97,11 @@ func runImport(cmd *cobra.Command, options importOptions, paths []string) error 
 	}
 
 	if options.output != "" && result.Steps == 0 {
-		return enginelog.NoStepsError(result.Engine)
+		return importer.NoStepsError(engine)
 	}
 	var fitted fit.Result
 	if options.cost != "" {
-		if fitted, err = fitWarmups(imported); err != nil {
+		if fitted, err = fitWarmups(imported, engine.Saved); err != nil {
 			return err
 		}
 		result.Warnings = append(result.Warnings, fitted.Warnings...)
@@ -137,7 +143,7 @@ func isFile(file *os.File, path string) bool {
 	return errA == nil && errB == nil && os.SameFile(a, b)
 }
 
-func fitWarmups(imported enginelog.Imported) (fit.Result, error) {
+func fitWarmups(imported importer.Imported, saved *engines.SavedFiles) (fit.Result, error) {
 	known := func(value float64) float64 {
 		if math.IsNaN(value) {
 			return 0
@@ -147,8 +153,8 @@ func fitWarmups(imported enginelog.Imported) (fit.Result, error) {
 	var measurements []fit.Measurement
 	for _, warmup := range imported.Warmups {
 		measurements = append(measurements, fit.Measurement{
-			Group: fit.Group{Model: imported.Model, Device: "Gaudi"}, Shape: warmup.Bucket,
-			BlockSize:      cmp.Or(imported.Limits.BlockSize, enginelog.DefaultGaudiBlockSize),
+			Group: fit.Group{Model: imported.Model, Device: saved.Device}, Shape: warmup.Bucket,
+			BlockSize:      cmp.Or(imported.Limits.BlockSize, saved.BlockSize),
 			CompileSeconds: known(warmup.Seconds), GraphBytes: int64(known(warmup.Bytes)),
 		})
 	}

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/term"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/wrap"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
@@ -52,7 +52,7 @@ on, signals reach its process group, and the exit code is the engine's.`,
 			if options.Grace <= 0 {
 				return errors.New("--grace must be more than 0")
 			}
-			options.Command = adapter.Command{Args: args, Env: os.Environ()}
+			options.Command = cmdline.Command{Args: args, Env: os.Environ()}
 			return runEngine(cmd, options, adminAddr)
 		},
 	}
@@ -119,7 +119,7 @@ func runEngine(cmd *cobra.Command, options wrap.Options, adminAddr string) (err 
 // engineExit is the engine's exit code, unless that would hide a failure of ours.
 func engineExit(cmd *cobra.Command, run *wrap.Run) error {
 	switch exit, err := run.Wait(); {
-	case exit.Code == 0 || errors.Is(err, wrap.ErrCannotRecord):
+	case exit.Code == 0 || run.Refused():
 		return err
 	case err != nil:
 		return failWith(cmd, exit.Code, err)

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/tune"
 )
 
@@ -33,7 +33,7 @@ are kept in BUCKETWARM_STATE_DIR, so the same command resumes. Exit 1 means that
 			if err != nil {
 				return err
 			}
-			engine, err := tune.NewEngine(name, adapter.Command{Args: args, Env: os.Environ()})
+			engine, err := tune.NewEngine(name, cmdline.Command{Args: args, Env: os.Environ()})
 			if err != nil {
 				return err
 			}

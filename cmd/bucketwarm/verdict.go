@@ -3,15 +3,12 @@ package main
 import (
 	"fmt"
 	"io"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
 
 // A verdict is what plan and check say of one set. Without usage, its padding is 0 of 0 steps.
@@ -54,22 +51,8 @@ func compareWithDefault(rules bucketing.Rules, cost *bucketing.CostModel, bucket
 		Engine:     rules.Engine(),
 		Limits:     rules.Limits(),
 		Cost:       cost.Name,
-		EngineArgs: append([]string{}, engineArgs(rules, buckets, path)...),
+		EngineArgs: append([]string{}, known.Args(rules, buckets, path)...),
 	}
-}
-
-// engineArgs are a CUDA engine's flags for buckets, or else the environment that loads their file.
-func engineArgs(rules bucketing.Rules, buckets bucketing.Set, path string) []string {
-	if cuda, ok := rules.(interface{ Args(bucketing.Set) []string }); ok {
-		return cuda.Args(buckets)
-	}
-	switch {
-	case path == "":
-		return nil
-	case rules.Engine() == gaudi.Name && strings.EqualFold(filepath.Ext(path), ".txt"):
-		return adapter.GaudiEnv(path)
-	}
-	return []string{"VLLM_HPU_BUCKET_CFG=" + path}
 }
 
 // writeTable writes the two sets as columns, the first headed name.

@@ -12,15 +12,13 @@ import (
 
 const (
 	pollInterval = 100 * time.Millisecond
-	// pollPatience allows for SGLang, which generates a token before it answers.
+	// pollPatience allows for an engine that generates a token before it answers.
 	pollPatience = 10 * time.Second
 )
 
 // health asks the engine's /health until it first answers. An engine that listens elsewhere than
 // its command shows is ready only by its log.
 type health struct {
-	// wanted is false if nothing depends on the engine's state.
-	wanted bool
 	// unusable says why answered will never be closed.
 	unusable error
 	answered chan struct{}
@@ -30,13 +28,13 @@ type health struct {
 }
 
 // newHealth must be called before the engine starts.
-func newHealth(ctx context.Context, url string, wanted bool, log zerolog.Logger) *health {
-	h := &health{wanted: wanted, answered: make(chan struct{}), url: url + "/health", client: &http.Client{
+func newHealth(url string, wanted bool, log zerolog.Logger) *health {
+	h := &health{answered: make(chan struct{}), url: url + "/health", client: &http.Client{
 		Transport:     &http.Transport{DisableKeepAlives: true}, // and no proxy
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		Timeout:       pollPatience,
 	}}
-	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	switch {
 	case !wanted || url == "":

@@ -1,287 +1,157 @@
 package wrap
 
 import (
-	"cmp"
+	"context"
 	"errors"
-	"fmt"
+	"sync"
 	"syscall"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
-	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/enginelog"
-	"github.com/bucketwarm/bucketwarm/internal/engines/known"
+	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
+// The log is looked at often while someone may be waiting for the start, and then less so.
 const (
-	// The log is looked at often while someone may be waiting for the start, and then less so.
 	startingInterval = 100 * time.Millisecond
 	servingInterval  = 500 * time.Millisecond
-	// profilerLag is far more than the second by which a profiler file trails the log.
-	profilerLag = 5 * time.Second
 )
 
-// watcher acts on what one start of the engine reports. It runs apart from the engine's output,
-// so nothing that it does can hold that up.
-type watcher struct {
-	launch
-	report
-	run   *Run
-	child *supervisor.Child
-	log   *enginelog.Log
-
-	launched, readyAt time.Time
-	checked           bool
-	notes             int // how many have been logged
-	lookup            bucketing.Lookup
-	reported          map[bucketing.Shape]bool
-	failure           error
-
-	// The rest is for vllm-gaudi.
-	skipsWarmup bool
-	profiles    *enginelog.Follower
-	unreadable  bool
-	channel     enginelog.Channel // empty until one has given steps
-	forward     bucketing.Usage   // the steps of the [fwd] lines until then
-	forwardAt   time.Time
+// attempt is one start of the engine.
+type attempt struct {
+	child   *supervisor.Child
+	log     *enginelog.Log
+	health  *health
+	began   time.Time
+	checked bool
+	notes   int // how many of the log's have been passed on
 }
 
-func newWatcher(r *Run, l launch) *watcher {
-	w := &watcher{
-		launch: l, run: r, log: enginelog.New(r.engine.Name, l.Log), launched: time.Now(),
-		reported: map[bucketing.Shape]bool{}, forward: bucketing.Usage{},
-		skipsWarmup: r.engine.Name == gaudi.Name && adapter.SkipsGaudiWarmup(l.Command),
+// launch starts the engine, unless the run is being stopped.
+func (r *Run) launch(l launch) error {
+	l.log.HideSteps = l.log.HideSteps && !r.options.ShowSteps
+	l.log.SpeculativeTokens = r.settings.Limits.SpeculativeTokens
+	next := &attempt{log: r.engine.NewLog(l.log), health: newHealth(r.settings.URL, r.watched, r.log), began: time.Now()}
+	cmd := supervisor.Command{
+		Args:   l.command.Args,
+		Env:    l.command.Env,
+		Stdin:  r.options.Stdin,
+		Stdout: r.options.Stdout,
+		Stderr: r.options.Stderr,
+		Grace:  r.options.Grace,
+		Init:   r.options.Init,
 	}
-	w.Rules, w.Buckets, w.FromFile, w.PlannedPaddingPct = l.rules, l.choice.Buckets, l.choice.FromFile, l.choice.PlannedPaddingPct
-	w.ToWarm = len(w.Buckets)
-	if l.Profiles {
-		w.profiles = enginelog.NewFollower(".", l.OwnProfiles, r.engine.Limits)
+	if r.watched {
+		cmd.Watch = next.log.Line
 	}
-	return w
+
+	// Under the lock, a Stop either comes first and is seen here, or reaches the new child.
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if err := r.stopping.Err(); err != nil {
+		return err
+	}
+	child, err := supervisor.Start(cmd)
+	if err != nil {
+		return err
+	}
+	next.child = child
+	r.current = next
+	return nil
 }
 
-// watch returns when the engine has ended and all that it reported has been taken in.
-func (w *watcher) watch() error {
-	for ended := false; !ended && w.run.health.wanted; {
+// supervise follows each start of the engine to its end. It runs apart from the engine's output, so
+// nothing that it does can hold that up.
+func (r *Run) supervise() {
+	defer close(r.done)
+	for {
+		current := r.attempt()
+		again := r.watch(current)
+		r.exit = current.child.Wait()
+		if again == nil {
+			break
+		}
+		if err := r.launch(*again); err != nil {
+			r.refuse(err)
+			break
+		}
+	}
+	released := r.release()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.err = errors.Join(r.refusal, released)
+}
+
+// watch returns when the engine has ended and all that it reported has been taken in, or when it
+// has been asked to end in favour of another start.
+func (r *Run) watch(a *attempt) (again *launch) {
+	if !r.watched {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	var polling sync.WaitGroup
+	polling.Go(func() { a.health.poll(ctx, func() bool { return closed(r.warm) }) })
+	defer polling.Wait()
+	defer cancel()
+
+	for ended := false; !ended; {
 		interval := startingInterval
-		if w.run.warm() {
+		if closed(r.warm) {
 			interval = servingInterval
 		}
 		select {
-		case <-w.child.Done():
+		case <-a.child.Done():
 			ended = true
 		case <-time.After(interval):
 		}
-		w.look(ended)
-	}
-	w.child.Wait()
-	if w.profiles != nil {
-		if err := w.profiles.Close(); err != nil {
-			w.run.options.Log.Warn().Err(err).Msg("could not remove a profiler file")
+		if again := r.look(a); again != nil {
+			a.child.Stop(syscall.SIGTERM)
+			return again
 		}
 	}
-	return w.failure
-}
-
-func (w *watcher) look(ended bool) {
-	facts := w.log.Facts()
-	// SGLang answers before its trial request has run, so where it logs its start, that counts.
-	healthy := closed(w.run.health.answered) && (w.run.engine.Name != sglang.Name || facts.KVTokens == 0)
-	becameReady := w.readyAt.IsZero() && (facts.Ready || healthy)
-	if becameReady {
-		w.readyAt = time.Now()
-		if !facts.Ready && !facts.WarmupRan && !w.skipsWarmup && w.run.engine.Name == gaudi.Name {
-			w.log.TakeUsage() // a log this quiet does not show that these were warmup
-		}
-	}
-	facts.Ready = !w.readyAt.IsZero()
-	facts.WarmupSkipped = facts.WarmupSkipped || w.skipsWarmup
-
-	usage := w.steps(facts, ended)
-	if w.profiles != nil {
-		facts.Limits = facts.Limits.Or(w.profiles.Limits())
-	}
-	if w.run.engine.Name != "" && (facts.Ready || len(usage) > 0) && (!w.checked || w.Rules == nil) {
-		w.settle(facts)
-	}
-	for shape, count := range usage {
-		if w.records && w.failure == nil {
-			w.run.saver.Add(shape, count)
-		}
-	}
-	w.countMisses(usage, facts)
-	for _, note := range facts.Notes[w.notes:] {
-		w.differs(note)
-	}
-	w.notes = len(facts.Notes)
-	if facts.Silenced && w.records {
-		w.stopRecording(errors.New("vLLM has turned off its log of steps: give it --api-server-count 1"))
-	}
-
-	w.progress(facts)
-	w.run.mu.Lock()
-	w.run.report = w.report
-	w.run.mu.Unlock()
-	if becameReady {
-		if w.file != nil || w.records {
-			w.run.options.Log.Info().Int("graphs", w.Graphs).Str("after", w.readyAt.Sub(w.launched).Round(100*time.Millisecond).String()).Msg("the engine is ready")
-		}
-		close(w.run.started)
-	}
-}
-
-// steps returns the traffic since the last look.
-func (w *watcher) steps(facts enginelog.Facts, ended bool) bucketing.Usage {
-	if w.run.engine.Name != gaudi.Name {
-		return w.log.TakeUsage()
-	}
-	if facts.Ready || facts.WarmupRan || facts.WarmupSkipped {
-		if len(w.forward) == 0 {
-			w.forwardAt = time.Now()
-		}
-		w.forward.Add(w.log.TakeUsage())
-	}
-	var profiled bucketing.Usage
-	if w.profiles != nil {
-		facts.WarmupRan = facts.WarmupRan && !w.skipsWarmup && (!facts.Ready || time.Since(w.readyAt) < profilerLag)
-		var err error
-		if profiled, err = w.profiles.Read(facts, ended); err != nil && !w.unreadable {
-			w.unreadable = true
-			w.run.options.Log.Error().Err(err).Msg("could not read the profiler's file")
-		}
-	}
-	switch {
-	case w.channel != "":
-	case len(profiled) > 0:
-		w.channel = enginelog.Profiler
-	case len(w.forward) > 0 && (w.profiles == nil || ended || time.Since(w.forwardAt) > profilerLag):
-		w.channel = enginelog.ForwardLines
-		if w.records {
-			w.run.options.Log.Warn().Msg("no profiler file in the working directory has the steps, so they are recorded padded, from [fwd] lines: " +
-				"start in a writable folder for a tighter plan")
-		}
-	default:
+	if a.checked || r.stopping.Err() != nil {
 		return nil
 	}
-	forward := w.forward
-	if w.forward = (bucketing.Usage{}); w.channel == enginelog.Profiler {
-		return profiled
-	}
-	return forward
+	again, err := r.driver.failed(a.log.Facts(), a.child.Wait().Code)
+	r.refuse(err)
+	return again
 }
 
-// settle learns the engine's real limits and buckets, once it has started.
-func (w *watcher) settle(facts enginelog.Facts) {
-	var expected bucketing.Limits
-	if w.rules != nil {
-		expected = w.rules.Limits()
-	}
-	limits := w.run.engine.Actual(expected, facts)
-	rules, err := known.NewRules(w.run.engine.Name, limits, w.run.options.Env.Defaults)
-	if w.checked = true; err != nil {
-		w.run.options.Log.Debug().Err(err).Msg("the engine's rules are not known")
-		return
-	}
-	if w.Rules = rules; w.file == nil {
-		w.Buckets = rules.Default()
-	}
-	// The engine's own list counts, for each phase that it has given one for.
-	said, _ := rules.Load(facts.Listed)
-	for _, phase := range []bucketing.Phase{bucketing.Prefill, bucketing.Decode} {
-		if len(said.Phase(phase)) == 0 {
-			said = said.Union(w.Buckets.Phase(phase))
+// look acts on what the engine has logged. It returns a start that must replace this one, if any.
+func (r *Run) look(a *attempt) (again *launch) {
+	facts := a.log.Facts()
+	facts.Ready = facts.Ready || closed(a.health.answered) && !facts.Starting
+	if !a.checked && (facts.Ready || facts.Settled) {
+		a.checked = true
+		again, err := r.driver.check(facts)
+		r.refuse(err)
+		if again != nil {
+			return again
 		}
 	}
-	if w.file != nil {
-		w.compare(said)
+	r.driver.look(a.log, facts)
+	for _, note := range facts.Notes[a.notes:] {
+		r.differs(note)
 	}
-	w.Buckets, w.lookup = said, rules.Lookup(said)
-	if w.records {
-		if err := w.run.saver.Use(rules, said); err != nil {
-			w.stopRecording(err)
+	a.notes = len(facts.Notes)
+	r.update(func(status *admin.Status) {
+		status.WarmupSeconds = facts.WarmupSeconds
+		status.GraphBytes = int64(facts.GraphBytes)
+	})
+
+	if facts.Ready && !closed(r.warm) && !r.Refused() {
+		if _, supervised := r.driver.(bystander); r.hasWork() && !supervised {
+			after := time.Since(a.began).Round(100 * time.Millisecond)
+			r.log.Info().Int("graphs", r.Status().Graphs).Stringer("after", after).Msg("the engine is ready")
 		}
+		close(r.warm)
 	}
+	return nil
 }
 
-// compare reports how the engine, which holds said, differs from the file that it was given.
-func (w *watcher) compare(said bucketing.Set) {
-	path, before := w.run.options.Env.BucketPath, w.Mismatches
-	if missing := w.Buckets.Without(said); len(missing) > 0 {
-		w.differs(fmt.Sprintf("the engine left out %d buckets of %s: %v", len(missing), path, missing[:min(len(missing), 20)]))
-	}
-	if extra := said.Without(w.Buckets); len(extra) > 0 {
-		w.differs(fmt.Sprintf("the engine holds %d buckets that are not in %s: %v", len(extra), path, extra[:min(len(extra), 20)]))
-	}
-	actual, filed := w.Rules.Limits(), w.file.Limits.Or(w.rules.Limits())
-	for i, field := range filed.Fields() {
-		switch has := *actual.Fields()[i].Value; {
-		case *field.Value == 0 || *field.Value == has:
-		case field.Name == "kv_blocks": // it varies from start to start, and matters only if it leaves a hole
-			w.run.options.Log.Info().Msgf("the engine has kv_blocks %d, and %s has %d", has, path, *field.Value)
-		default:
-			w.differs(fmt.Sprintf("the engine has %s %d, and %s is for %d: give the engine %s, or plan again",
-				field.Name, has, path, *field.Value, w.run.engine.LimitFlags([]string{field.Name})[0]))
-		}
-	}
-	if actual.ContiguousPA != w.file.Limits.ContiguousPA && w.file.Limits != (bucketing.Limits{}) {
-		w.differs(fmt.Sprintf("the engine has contiguous_pa %t, and %s does not: set VLLM_CONTIGUOUS_PA to match, or plan again", actual.ContiguousPA, path))
-	}
-	if actual == w.rules.Limits() && w.Mismatches == before {
-		return
-	}
-	if safety := bucketing.Check(w.Rules, bucketing.ReferenceCost(actual.BlockSize), said); !safety.Covered {
-		w.differs(fmt.Sprintf("under the engine's real limits some shapes have no bucket, such as %v", safety.Uncovered[0]))
-	}
-}
-
-func (w *watcher) differs(how string) {
-	w.Mismatches++
-	w.run.options.Log.Warn().Msg(how)
-}
-
-func (w *watcher) stopRecording(cause error) {
-	w.records = false
-	if w.failure = cmp.Or(w.failure, w.run.cannotRecord(cause)); w.failure != nil {
-		w.run.Stop(syscall.SIGTERM)
-	}
-}
-
-// countMisses logs each shape that had no graph, once.
-func (w *watcher) countMisses(usage bucketing.Usage, facts enginelog.Facts) {
-	misses := w.log.TakeMisses()
-	if w.run.engine.Name == vllm.Name && w.lookup != nil { // it does not report them itself
-		for shape, count := range usage {
-			if shape.Phase == bucketing.Decode && w.lookup(shape) < 0 {
-				misses[shape] = count
-			}
-		}
-	}
-	for _, shape := range misses.Shapes() {
-		what := "ran without a graph"
-		if w.run.engine.Name == gaudi.Name {
-			w.Misses, what = w.Misses+1, "was compiled while a request waited"
-		} else {
-			w.eagerSteps += misses[shape]
-		}
-		if !facts.WarmupSkipped && !w.reported[shape] {
-			w.reported[shape] = true
-			w.run.options.Log.Warn().Msgf("miss: %v %s", shape, what)
-		}
-	}
-}
-
-func (w *watcher) progress(facts enginelog.Facts) {
-	w.ToWarm = cmp.Or(len(w.Buckets), len(facts.Listed)+facts.FullGraphs)
-	if facts.WarmupSkipped {
-		w.ToWarm = 0
-	}
-	if w.Warmed = min(facts.Warmed, w.ToWarm); facts.Ready || facts.WarmupRan {
-		w.Warmed = w.ToWarm
-	}
-	w.Graphs = w.Warmed + w.Misses
-	w.WarmupSeconds, w.GraphBytes = facts.WarmupSeconds, int64(facts.GraphBytes)
+// differs reports a way in which the engine has departed from what it was given.
+func (r *Run) differs(how string) {
+	r.update(func(status *admin.Status) { status.Mismatches++ })
+	r.log.Warn().Msg(how)
 }

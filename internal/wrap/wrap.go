@@ -1,5 +1,9 @@
 // Package wrap runs an unmodified engine under bucketwarm's variables: it applies a bucket file,
 // records the traffic, and reports what the engine does with both.
+//
+// A [Run] starts the engine and watches its log. How a list gets into the engine, and its steps out,
+// is the job of a driver: flags.go has the one for an [engines.ByFlags], and probed.go the one for an
+// [engines.ByProbe].
 package wrap
 
 import (
@@ -9,8 +13,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -19,8 +21,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/calibrate"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
@@ -28,10 +31,10 @@ import (
 type Options struct {
 	// Engine is the engine's name, or empty to tell it from Command.
 	Engine  string
-	Command adapter.Command
+	Command cmdline.Command
 	// Env says what to apply and what to record. Command.Env is not read for that.
 	Env configfiles.Env
-	// Strict makes an error of every fall-back to the default buckets.
+	// Strict makes an error of every fall-back to the engine's own list, and of a failure to record.
 	Strict bool
 	// ShowSteps passes on the lines that were switched on for recording.
 	ShowSteps bool
@@ -50,156 +53,100 @@ type Options struct {
 // Run is a running engine. It implements [admin.Source].
 type Run struct {
 	options Options
-	engine  *adapter.Engine
-	config  calibrate.Config
-	saver   *calibrate.Saver // nil if nothing is recorded
-	scratch string
-	health  *health
+	log     zerolog.Logger
+	// engine has no name if the command is only supervised.
+	engine   engines.Definition
+	settings engines.Settings
+	driver   driver
+	// watched is false if nothing depends on the engine's state.
+	watched bool
 
-	started chan struct{} // closed when the engine is warm
-	done    chan struct{}
-	exit    supervisor.Exit
-	err     error
+	config calibrate.Config
+	file   *configfiles.File // nil if there is none to apply
+	saver  *calibrate.Saver  // nil if nothing is recorded
 
-	mu       sync.Mutex
-	child    *supervisor.Child
-	draining bool
-	report   report
-}
+	// stopping is done once the engine has been asked to stop, or has ended for good.
+	stopping context.Context
+	stop     context.CancelFunc
+	warm     chan struct{} // closed when the engine has started, and its list has been checked
+	done     chan struct{}
+	exit     supervisor.Exit
+	err      error
 
-// report is what the watcher has found so far.
-type report struct {
-	admin.Status
+	mu         sync.Mutex
+	current    *attempt
+	status     admin.Status
 	eagerSteps int64
+	recording  bool
+	refusal    error
 }
 
 // Start starts the engine, or says why it should not be started. ctx bounds only the preparation.
 // The caller must call [Run.Wait] or [Run.Close].
 func Start(ctx context.Context, options Options) (*Run, error) {
-	engine, err := inspect(options)
-	if err != nil {
-		return nil, err
-	}
-	r := &Run{
-		options: options, engine: engine, started: make(chan struct{}), done: make(chan struct{}),
-		config: calibrate.Config{Env: options.Env, Model: engine.Model, Strict: options.Strict, Log: options.Log},
-	}
-	l, err := r.prepare(ctx)
+	r := &Run{options: options, log: options.Log, warm: make(chan struct{}), done: make(chan struct{})}
+	r.stopping, r.stop = context.WithCancel(context.Background())
+	first, err := r.prepare(ctx)
 	if err == nil {
 		err = ctx.Err()
 	}
-	var w *watcher
 	if err == nil {
-		r.health = newHealth(ctx, engine.URL, !options.Unwatched || engine.Name != "" && hasWork(options.Env), options.Log)
-		w, err = r.launch(l)
+		err = r.launch(first)
 	}
 	if err != nil {
 		return nil, errors.Join(err, r.release())
 	}
-	go r.supervise(w)
+	go r.supervise()
 	return r, nil
 }
 
-// launch starts the engine, unless the run is being stopped.
-func (r *Run) launch(l launch) (*watcher, error) {
-	l.Log.HideSteps = l.Log.HideSteps && !r.options.ShowSteps
-	l.Log.SpeculativeTokens = r.engine.Limits.SpeculativeTokens
-	w := newWatcher(r, l)
-	cmd := supervisor.Command{
-		Args: l.Command.Args, Env: l.Command.Env, Stdin: r.options.Stdin, Stdout: r.options.Stdout, Stderr: r.options.Stderr,
-		Grace: r.options.Grace, Init: r.options.Init,
+// release ends the driver, and saves what was recorded.
+func (r *Run) release() error {
+	r.stop()
+	var errs []error
+	if r.driver != nil {
+		errs = append(errs, r.driver.close())
 	}
-	if r.health.wanted {
-		cmd.Watch = w.log.Line
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.draining {
-		return nil, errors.New("stopped before the engine could start again")
-	}
-	var err error
-	if w.child, err = supervisor.Start(cmd); err != nil {
-		return nil, err
-	}
-	r.child, r.report = w.child, w.report
-	return w, nil
-}
-
-func (r *Run) supervise(w *watcher) {
-	defer close(r.done)
-	ctx, cancel := context.WithCancel(context.Background())
-	var polling sync.WaitGroup
-	polling.Go(func() { r.health.poll(ctx, r.warm) })
-
-	err := w.watch()
-	if again, cause := r.afterRejection(w); cause != nil {
-		err = errors.Join(err, cause)
-	} else if again != nil {
-		w, err = again, errors.Join(err, again.watch())
-	}
-	cancel()
-	polling.Wait()
-	r.exit, r.err = w.child.Wait(), errors.Join(err, r.release())
-}
-
-// afterRejection starts the engine once more, as it was given, if it has exited over a flag of
-// ours. That is how an old version shows when its files could not be found beforehand.
-func (r *Run) afterRejection(w *watcher) (*watcher, error) {
-	ours := slices.DeleteFunc(slices.Clone(w.log.Facts().Rejected), func(flag string) bool {
-		return !slices.Contains(w.Command.Args, flag) || slices.Contains(r.engine.Command.Args, flag)
-	})
-	if len(ours) == 0 || w.child.Wait().Code == 0 || r.warm() {
-		return nil, nil
-	}
-	cause := fmt.Errorf("this %s is too old to take %s", r.engine.Name, strings.Join(ours, " and "))
-	var err error
-	if w.records {
-		err = r.cannotRecord(cause)
-	}
-	if w.file != nil && err == nil {
-		err = r.config.FallBack(cause)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return r.launch(r.plain())
-}
-
-// release saves what was recorded, and removes the scratch files.
-func (r *Run) release() (err error) {
 	if r.saver != nil {
-		err = r.saver.Close()
+		errs = append(errs, r.saver.Close())
 	}
-	if r.scratch != "" {
-		err = errors.Join(err, os.RemoveAll(r.scratch))
-	}
-	return err
+	return errors.Join(errs...)
 }
 
 // URL is where the engine listens, without a path. It is empty if its command does not show that.
-func (r *Run) URL() string { return r.engine.URL }
+func (r *Run) URL() string { return r.settings.URL }
 
 // Engine is the engine's name, as in bucket files.
 func (r *Run) Engine() string { return r.engine.Name }
 
-// WaitReady returns once the engine answers requests, or with the end of its output if it exits first.
-func (r *Run) WaitReady(ctx context.Context) error {
-	if r.health.unusable != nil {
-		return r.health.unusable
-	}
-	for _, event := range []<-chan struct{}{r.health.answered, r.started} {
-		select {
-		case <-event:
-		case <-r.done:
-			return cmp.Or(r.err, fmt.Errorf("the engine ended with %v before it was ready; its last output:\n%s", r.exit, r.child.Tail()))
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
-	}
-	return nil
+func (r *Run) attempt() *attempt {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.current
 }
 
-func (r *Run) warm() bool { return closed(r.started) }
+// WaitReady returns once the engine answers requests, or with the end of its output if it exits first.
+func (r *Run) WaitReady(ctx context.Context) error {
+	if err := r.attempt().health.unusable; err != nil {
+		return err
+	}
+	if err := r.await(ctx, r.warm); err != nil {
+		return err
+	}
+	return r.await(ctx, r.attempt().health.answered)
+}
+
+func (r *Run) await(ctx context.Context, event <-chan struct{}) error {
+	select {
+	case <-event:
+		return nil
+	case <-r.done:
+		tail := r.attempt().child.Tail()
+		return cmp.Or(r.err, fmt.Errorf("the engine ended with %v before it was ready; its last output:\n%s", r.exit, tail))
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
 
 func closed(event <-chan struct{}) bool {
 	select {
@@ -212,14 +159,12 @@ func closed(event <-chan struct{}) bool {
 
 // Ready implements [admin.Source].
 func (r *Run) Ready() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	switch {
-	case closed(r.child.Done()):
+	case closed(r.done) || closed(r.warm) && closed(r.attempt().child.Done()):
 		return errors.New("the engine has exited")
-	case r.draining:
+	case r.stopping.Err() != nil:
 		return errors.New("draining")
-	case !r.warm():
+	case !closed(r.warm):
 		return errors.New("the engine is starting")
 	}
 	return nil
@@ -230,14 +175,23 @@ func (r *Run) Ready() error {
 func (r *Run) Status() admin.Status {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.report.Status
+	status := r.status
+	status.Graphs = status.Warmed + status.Misses
+	return status
 }
 
-// EagerSteps is how many decode steps a CUDA engine is known to have run without a graph.
+// update changes the status under its lock.
+func (r *Run) update(change func(*admin.Status)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	change(&r.status)
+}
+
+// EagerSteps is how many decode steps the engine is known to have run without a graph.
 func (r *Run) EagerSteps() int64 {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.report.eagerSteps
+	return r.eagerSteps
 }
 
 // Recording implements [admin.Source].
@@ -248,19 +202,34 @@ func (r *Run) Recording() (configfiles.Recording, bool) {
 	return r.saver.Recording()
 }
 
-// Signal passes sig to the engine's process group.
-func (r *Run) Signal(sig syscall.Signal) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.child.Signal(sig)
-}
+// Signal passes sig to the engine.
+func (r *Run) Signal(sig syscall.Signal) { r.attempt().child.Signal(sig) }
 
 // Stop marks the engine as draining, passes sig on, and kills it after the grace period.
 func (r *Run) Stop(sig syscall.Signal) {
+	r.stop()
+	r.attempt().child.Stop(sig)
+}
+
+// refuse stops the engine, since the run cannot do what it must. It does nothing if cause is nil.
+func (r *Run) refuse(cause error) {
+	if cause == nil || errors.Is(cause, context.Canceled) {
+		return
+	}
+	r.mu.Lock()
+	first := r.refusal == nil
+	r.refusal = cmp.Or(r.refusal, cause)
+	r.mu.Unlock()
+	if first {
+		r.Stop(syscall.SIGTERM)
+	}
+}
+
+// Refused reports whether the run has stopped the engine itself, for the error that [Run.Wait] gives.
+func (r *Run) Refused() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.draining = true
-	r.child.Stop(sig)
+	return r.refusal != nil
 }
 
 // Done is closed when [Run.Wait] would return.

@@ -12,7 +12,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/standin"
 )
 
@@ -38,7 +38,7 @@ func unusedPort() string {
 
 func start(t *testing.T, env configfiles.Env, port string, variables ...string) *Run {
 	t.Helper()
-	run, err := Start(t.Context(), Options{Engine: "vllm", Env: env, Command: adapter.Command{
+	run, err := Start(t.Context(), Options{Engine: "vllm", Env: env, Command: cmdline.Command{
 		Args: []string{os.Args[0], "serve", "tiny", "--max-num-seqs", "7", "--port", port}, Env: variables,
 	}})
 	if err != nil {

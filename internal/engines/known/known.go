@@ -7,29 +7,32 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
-	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
-	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
+	builtinrules "github.com/bucketwarm/bucketwarm/bucketing/builtin"
+	gaudirules "github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	vllmrules "github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/builtin"
+	"github.com/bucketwarm/bucketwarm/internal/engines/gaudi"
+	"github.com/bucketwarm/bucketwarm/internal/engines/sglang"
+	"github.com/bucketwarm/bucketwarm/internal/engines/vllm"
 )
 
 // Engines lists every engine. Only tests change it.
 var Engines = []engines.Definition{
-	{Name: builtin.Name, NewRules: engines.Rules(builtin.New), CountsBlocks: true},
-	{Name: gaudi.Name, NewRules: engines.Rules(gaudi.New), CountsBlocks: true, FileExtension: ".txt"},
-	{Name: vllm.Name, NewRules: engines.Rules(vllm.New)},
-	{Name: sglang.Name, NewRules: engines.Rules(sglang.New)},
+	builtin.Definition,
+	gaudi.Definition,
+	vllm.Definition,
+	sglang.Definition,
 }
 
 // The engines that commands assume when none is named.
 const (
 	// Builtin is the engine of serve and of the library. It has a default for every limit.
-	Builtin = builtin.Name
+	Builtin = builtinrules.Name
 	// ForPlanning is assumed of a file or of flags that give all its limits.
-	ForPlanning = gaudi.Name
+	ForPlanning = gaudirules.Name
 	// ForPlacing is assumed when GPUs are divided between prefill and decode.
-	ForPlacing = vllm.Name
+	ForPlacing = vllmrules.Name
 )
 
 // Names lists the names of the engines.
@@ -68,4 +71,20 @@ func ByFileName(path string) string {
 		}
 	}
 	return ""
+}
+
+// Args returns the flags or variables that make the engine of rules warm buckets, which are or will
+// be in the file at path. Some engines need that file, and for them an empty path gives none.
+func Args(rules bucketing.Rules, buckets bucketing.Set, path string) []string {
+	if byFlags, ok := rules.(interface{ Args(bucketing.Set) []string }); ok {
+		return byFlags.Args(buckets)
+	}
+	if path == "" {
+		return nil
+	}
+	engine, err := Find(ByFileName(path))
+	if err == nil && engine.Name == rules.Engine() && engine.HandOver != nil {
+		return engine.HandOver(path)
+	}
+	return []string{"VLLM_HPU_BUCKET_CFG=" + path}
 }

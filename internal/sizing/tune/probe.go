@@ -3,20 +3,16 @@ package tune
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
-	"slices"
-	"strconv"
 	"syscall"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
-	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
-	"github.com/bucketwarm/bucketwarm/internal/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
+	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/supervisor"
 )
 
@@ -30,57 +26,34 @@ var outOfMemory = regexp.MustCompile(`(?i)out ?of ?(device )?memory|DEVMEM Alloc
 // Engine is a command that can be started with any max_num_seqs.
 type Engine struct {
 	// Name is as in bucket files.
-	Name    string
-	command adapter.Command
-	adapted *adapter.Engine // nil for the built-in engine
+	Name       string
+	command    cmdline.Command
+	definition engines.Definition
+	deployment engines.Deployment
 }
 
 // NewEngine reads the command line of the named engine or, with no name, tells which it is.
-func NewEngine(name string, command adapter.Command) (*Engine, error) {
+func NewEngine(name string, command cmdline.Command) (*Engine, error) {
 	// A probe is no traffic, and must leave no recording.
-	command = command.WithoutEnv("VLLM_HPU_CALIBRATE_BUCKETS", "VLLM_HPU_BUCKET_CFG", "BUCKETWARM_RECORD")
-	if len(command.Args) > 0 && (name == builtin.Name || name == "" && servesBuiltin(command.Args)) {
-		return &Engine{Name: builtin.Name, command: command}, nil
-	}
-	adapted, err := adapter.Inspect(name, command)
+	command = command.WithoutEnv("VLLM_HPU_CALIBRATE_BUCKETS", "VLLM_HPU_BUCKET_CFG", "BUCKETWARM_RECORD", "BUCKETWARM_AUTO")
+	definition, deployment, err := known.Open(name, command)
 	if err != nil {
 		return nil, err
 	}
-	return &Engine{adapted.Name, command, adapted}, nil
-}
-
-var ownProgram = regexp.MustCompile(`(^|/)bucketwarm$`)
-
-func servesBuiltin(args []string) bool {
-	i := slices.IndexFunc(args, ownProgram.MatchString)
-	return i >= 0 && i+1 < len(args) && args[i+1] == "serve"
+	return &Engine{definition.Name, command, definition, deployment}, nil
 }
 
 // launch returns the command of a probe, and the function that reads each line of its output and
 // returns what is known so far.
-func (e *Engine) launch(maxNumSeqs int) (adapter.Command, func(line []byte) enginelog.Facts, error) {
-	if e.adapted == nil {
-		return adapter.Command{
-			Args: slices.Concat(e.command.Args, []string{"--max-num-seqs", strconv.Itoa(maxNumSeqs), "--port", "0"}),
-			Env:  append(e.command.WithoutEnv("VLLM_SKIP_WARMUP").Env, "VLLM_SKIP_WARMUP=true"),
-		}, readBuiltin, nil
+func (e *Engine) launch(maxNumSeqs int) (cmdline.Command, func(line []byte) enginelog.Facts, error) {
+	if e.command.InShell() {
+		return cmdline.Command{}, nil, errors.New("arguments cannot reach an engine inside sh -c: give its own command line")
 	}
-	command, err := e.adapted.Probe(maxNumSeqs)
-	log := e.adapted.NewLog()
-	return command, func(line []byte) enginelog.Facts {
+	log := e.definition.NewLog(enginelog.Options{})
+	return e.deployment.SizingCommand(e.command, maxNumSeqs), func(line []byte) enginelog.Facts {
 		log.Line(line)
-		facts := log.Facts()
-		facts.Limits.KVBlocks, facts.Limits.BlockSize = e.adapted.KVSize(facts)
-		facts.Limits.MaxNumBatchedTokens = cmp.Or(e.adapted.Limits.MaxNumBatchedTokens, facts.Limits.MaxNumBatchedTokens)
-		return facts
-	}, err
-}
-
-// readBuiltin reads a line of the built-in engine's log, which names limits as bucket files do.
-func readBuiltin(line []byte) enginelog.Facts {
-	var limits bucketing.Limits
-	_ = json.Unmarshal(line, &limits) // any other line says nothing
-	return enginelog.Facts{Limits: limits}
+		return log.Facts()
+	}, nil
 }
 
 // probe starts the engine and stops it as soon as it has logged its KV size. It returns when no
@@ -98,7 +71,7 @@ func (e *Engine) probe(ctx context.Context, maxNumSeqs int, timeout time.Duratio
 	child, err := supervisor.Start(supervisor.Command{Args: command.Args, Env: command.Env, Grace: stopGrace, Watch: func(line []byte) bool {
 		if waiting.Err() == nil { // what it says while it is being stopped is beside the point
 			facts, starved = read(line), starved || outOfMemory.Match(line)
-			if facts.Limits.KVBlocks > 0 || facts.Ready {
+			if e.deployment.KVCache(facts).Blocks > 0 || facts.Ready {
 				told()
 			}
 		}
@@ -121,12 +94,10 @@ func (e *Engine) probe(ctx context.Context, maxNumSeqs int, timeout time.Duratio
 	}
 	p.Detail = ending + ". Its last output:\n" + cmp.Or(child.Tail(), "(none)")
 
-	switch limits := facts.Limits; {
-	case limits.KVBlocks > 0:
-		p.Outcome, p.KVBlocks, p.BlockSize, p.Detail = Started, limits.KVBlocks, limits.BlockSize, ""
-		if e.Name != sglang.Name { // its limit is on prefill alone
-			p.StepTokens = limits.MaxNumBatchedTokens
-		}
+	switch cache := e.deployment.KVCache(facts); {
+	case cache.Blocks > 0:
+		p.Outcome, p.KVBlocks, p.BlockSize, p.Detail = Started, cache.Blocks, cache.BlockSize, ""
+		p.StepTokens = cache.StepTokens
 	case ctx.Err() != nil:
 		return Probe{}, context.Cause(ctx)
 	case len(facts.Rejected) > 0:

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/internal/adapter"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 )
 
 // script is an engine that notes each start in a file, runs body with max_num_seqs in $n, and
@@ -22,7 +22,7 @@ func script(t *testing.T, name, body string, args ...string) (engine *Engine, st
 	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	engine, err := NewEngine(name, adapter.Command{Args: append([]string{"sh", path}, args...), Env: []string{"PATH=" + os.Getenv("PATH"), "HF_TOKEN=hunter2"}})
+	engine, err := NewEngine(name, cmdline.Command{Args: append([]string{"sh", path}, args...), Env: []string{"PATH=" + os.Getenv("PATH"), "HF_TOKEN=hunter2"}})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -1,4 +1,4 @@
-package adapter
+package known
 
 import (
 	"errors"
@@ -10,18 +10,19 @@ import (
 	"testing/fstest"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/enginelog"
-	"github.com/bucketwarm/bucketwarm/internal/engines/known"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
+	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
 )
 
 // command splits "NAME=VALUE... program arguments..." at spaces.
-func command(line string) Command {
+func command(line string) cmdline.Command {
 	words := strings.Fields(line)
 	split := slices.IndexFunc(words, func(word string) bool { return !strings.Contains(word, "=") })
-	return Command{Env: words[:split], Args: words[split:]}
+	return cmdline.Command{Env: words[:split], Args: words[split:]}
 }
 
-func (c Command) line() string { return strings.Join(slices.Concat(c.Env, c.Args), " ") }
+func lineOf(c cmdline.Command) string { return strings.Join(slices.Concat(c.Env, c.Args), " ") }
 
 // inFolder moves to a folder with config files, and Python installations that cannot be run.
 func inFolder(t *testing.T) {
@@ -46,20 +47,29 @@ func inFolder(t *testing.T) {
 	}
 }
 
-func inspect(t *testing.T, name, line string) *Engine {
+func inspect(t *testing.T, name, line string) opened {
 	t.Helper()
-	e, err := Inspect(name, command(line))
+	cmd := command(line)
+	engine, deployment, err := Open(name, cmd)
 	if err != nil {
 		t.Fatalf("%s: %v", line, err)
 	}
-	return e
+	byFlags, _ := deployment.(engines.ByFlags)
+	return opened{engine, deployment, byFlags, cmd}
+}
+
+type opened struct {
+	engines.Definition
+	engines.Deployment
+	engines.ByFlags
+	Command cmdline.Command
 }
 
 // expect compares a command with want, or if want starts with "!", an error with the rest.
-func expect(t *testing.T, given string, got Command, err error, want string) {
+func expect(t *testing.T, given string, got cmdline.Command, err error, want string) {
 	t.Helper()
-	if reason, fails := strings.CutPrefix(want, "!"); fails && (err == nil || !strings.Contains(err.Error(), reason)) || !fails && got.line() != want {
-		t.Errorf("%s\n got %s (%v)\nwant %s", given, got.line(), err, want)
+	if reason, fails := strings.CutPrefix(want, "!"); fails && (err == nil || !strings.Contains(err.Error(), reason)) || !fails && lineOf(got) != want {
+		t.Errorf("%s\n got %s (%v)\nwant %s", given, lineOf(got), err, want)
 	}
 }
 
@@ -76,11 +86,15 @@ func TestDetect(t *testing.T) {
 		{[]string{"bash", "-lc", "exec vllm serve m"}, fstest.MapFS{nvidia: {}}, "vllm"},
 		{[]string{"python3", "-m", "sglang.launch_server", "--model", "/models/vllm"}, nil, "sglang"},
 		{[]string{"vllm", "serve"}, fstest.MapFS{nvidia: {}, vendor: habana}, ""},
+		{[]string{"env", "HF_HOME=/data/sglang", "./vllm", "serve", "m"}, fstest.MapFS{nvidia: {}}, "vllm"},
+		{[]string{"conda", "run", "-n", "vllm", "python", "-m", "sglang.launch_server"}, nil, "sglang"},
+		{[]string{"./start.sh", "/models/sglang"}, nil, ""},
+		{[]string{"nice", "/bin/bucketwarm", "serve"}, nil, "builtin"},
 		{[]string{"vllm", "serve"}, nil, ""},
 		{[]string{"./start.sh"}, fstest.MapFS{nvidia: {}}, ""},
 	} {
-		if got, err := detect(Command{Args: c.args}, "", c.root); got != c.want || got == "" && !strings.Contains(err.Error(), "--engine") {
-			t.Errorf("%v: got %q, %v; want %q", c.args, got, err, c.want)
+		if got, err := detect(cmdline.Command{Args: c.args}, "", c.root); got.Name != c.want || got.Name == "" && !strings.Contains(err.Error(), "--engine") {
+			t.Errorf("%v: got %q, %v; want %q", c.args, got.Name, err, c.want)
 		}
 	}
 }
@@ -101,23 +115,21 @@ func TestInspect(t *testing.T) {
 		{"sglang", "python -m sglang.launch_server --model m --tp 8 --dp 2 --enable-dp-attention --max-running-requests 64 --chunked-prefill-size 8192 --cuda-graph-max-bs 32 --host 0.0.0.0",
 			"http://127.0.0.1:30000", limits{MaxNumSeqs: 32, MaxNumBatchedTokens: 4096, SizeMultiple: 4, MaxCaptureSize: 32}},
 	} {
-		if e := inspect(t, c.engine, c.line); e.Limits != c.want || e.URL != c.url || e.Model != "m" {
+		if e := inspect(t, c.engine, c.line).Settings(); e.Limits != c.want || e.URL != c.url || e.Model != "m" {
 			t.Errorf("%s: got %+v, %q, %q", c.line, e.Limits, e.URL, e.Model)
 		}
 	}
-	if e := inspect(t, "vllm", "vllm serve s3://me:secret@models/m?signature=secret"); e.Model != "s3://models/m" {
+	if e := inspect(t, "vllm", "vllm serve s3://me:secret@models/m?signature=secret").Settings(); e.Model != "s3://models/m" {
 		t.Errorf("got %s", e.Model)
 	}
-	if _, err := Inspect("vllm", command("vllm serve --config broken.yaml")); err == nil || strings.Contains(err.Error(), "secret") {
+	if _, _, err := Open("vllm", command("vllm serve --config broken.yaml")); err == nil || strings.Contains(err.Error(), "secret") {
 		t.Errorf("got %v", err)
 	}
 }
 
-func TestLimitsComeFromTheCommandThenTheFileThenTheLog(t *testing.T) {
-	got := inspect(t, "vllm-gaudi", "vllm serve m --max-num-seqs 1").InForce(
-		bucketing.Limits{MaxNumSeqs: 2, MaxModelLen: 2, ContiguousPA: true},
-		enginelog.Facts{Limits: bucketing.Limits{MaxNumSeqs: 3, MaxModelLen: 3, KVBlocks: 3}})
-	if want := (bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 2, KVBlocks: 3, MaxNumBatchedTokens: 2048, BlockSize: 128}); got != want {
+func TestLimitsComeFromTheCommandThenTheFile(t *testing.T) {
+	got := inspect(t, "vllm-gaudi", "vllm serve m --max-num-seqs 1").Expect(bucketing.Limits{MaxNumSeqs: 2, MaxModelLen: 2})
+	if want := (bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 2, MaxNumBatchedTokens: 2048, BlockSize: 128}); got != want {
 		t.Errorf("got %+v", got)
 	}
 }
@@ -125,35 +137,26 @@ func TestLimitsComeFromTheCommandThenTheFileThenTheLog(t *testing.T) {
 func TestRecord(t *testing.T) {
 	inFolder(t)
 	for _, c := range []struct{ engine, given, want string }{
-		{"vllm-gaudi", "VLLM_DEBUG=steps vllm serve m", "VLLM_PROFILER_ENABLED=true VLLM_DEBUG=steps,fwd vllm serve m"},
-		{"vllm-gaudi", "VLLM_PROFILER_ENABLED=full vllm serve m", "VLLM_PROFILER_ENABLED=full VLLM_DEBUG=fwd vllm serve m"},
-		{"vllm-gaudi", "old/bin/vllm serve m", "VLLM_PROFILER_ENABLED=true old/bin/vllm serve m"},
-		{"vllm-gaudi", "VLLM_MERGED_PREFILL=1 vllm serve m", "!VLLM_MERGED_PREFILL"},
-		{"vllm", "new/bin/vllm serve m --config limits.yaml", "new/bin/vllm serve m --config limits.yaml " + stepsFlag},
-		{"vllm", "vllm serve m -dp 2 -asc 1 " + stepsFlag, "vllm serve m -dp 2 -asc 1 " + stepsFlag},
+		{"vllm", "new/bin/vllm serve m --config limits.yaml", "new/bin/vllm serve m --config limits.yaml " + "--enable-logging-iteration-details"},
+		{"vllm", "vllm serve m -dp 2 -asc 1 " + "--enable-logging-iteration-details", "vllm serve m -dp 2 -asc 1 " + "--enable-logging-iteration-details"},
 		{"vllm", "vllm serve m -dp 2", "!--api-server-count 1"},
 		{"vllm", "vllm serve m --disable_log_stats", "!--disable-log-stats"},
 		{"vllm", "vllm serve m --config quiet.yaml", "!--disable-log-stats"},
 		{"vllm", "VLLM_LOGGING_LEVEL=warning vllm serve m", "!VLLM_LOGGING_LEVEL"},
 		{"vllm", "old/bin/vllm serve m", "!vLLM 0.10.2"},
-		{"vllm", "sh -c vllm", "!inside sh -c"},
 		{"sglang", "sglang serve --decode-log-interval=10 --tp 2", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=false sglang serve --tp 2 --decode-log-interval 1"},
 		{"sglang", "sglang serve --log-level warning", "!--log-level"},
 	} {
 		e := inspect(t, c.engine, c.given)
-		got, err := e.Record(e.Command)
-		expect(t, c.given, got.Command, err, c.want)
+		got, _, err := e.Record(e.Command)
+		expect(t, c.given, got, err, c.want)
 	}
 }
 
 func TestApply(t *testing.T) {
 	inFolder(t)
-	const sizes = sizesFlag + " 4 32"
+	const sizes = "--cudagraph-capture-sizes" + " 4 32"
 	for _, c := range []struct{ engine, given, want string }{
-		{"vllm-gaudi", "VLLM_HPU_FSDPA_SLICE_ENABLED=1 new/bin/vllm serve m", "VLLM_BUCKETING_FROM_FILE=b.txt VLLM_HPU_FSDPA_SLICE_ENABLED=false new/bin/vllm serve m"},
-		{"vllm-gaudi", "old/bin/vllm serve m", "!vllm-gaudi 0.10.1"},
-		{"vllm-gaudi", "vllm serve m -dp 2", "!data-parallel"},
-		{"vllm-gaudi", "vllm serve --config limits.yaml", "!speculative"},
 
 		{"vllm", "vllm serve --cudagraph_capture_sizes 1 2 m --max-cudagraph-capture-size=2", "vllm serve m " + sizes},
 		{"vllm", "vllm serve m --cuda-graph-sizes 9 --max-cudagraph 9 -cc.mode=3", "vllm serve m -cc.mode=3 " + sizes},
@@ -161,7 +164,7 @@ func TestApply(t *testing.T) {
 		{"vllm", `vllm serve m -cc.cudagraph_capture_sizes=[1] -cc.pass_config.a true --compilation_config={"lost":1} -cc.custom_ops+ a,b`,
 			`vllm serve m --compilation-config {"custom_ops":["a","b"],"pass_config":{"a":true}} ` + sizes},
 		{"vllm", "vllm serve m --config graphs.yaml", `vllm serve m --config graphs.yaml --compilation-config {"mode":3} --max-cudagraph-capture-size 32 ` + sizes},
-		{"vllm", "vllm serve m -cc.compile_sizes=[6,99]", "vllm serve m -cc.compile_sizes=[6,99] " + sizesFlag + " 4 6 32"},
+		{"vllm", "vllm serve m -cc.compile_sizes=[6,99]", "vllm serve m -cc.compile_sizes=[6,99] " + "--cudagraph-capture-sizes" + " 4 6 32"},
 		{"vllm", "vllm serve m --enforce-eager --no-enforce-eager", "vllm serve m --enforce-eager --no-enforce-eager " + sizes},
 		{"vllm", "vllm serve m --enforce-eager", "!graphs off"},
 		{"vllm", "vllm serve m -cc.cudagraph_mode=none", "!graphs off"},
@@ -175,19 +178,22 @@ func TestApply(t *testing.T) {
 		{"sglang", "new/bin/sglang serve --disable-cuda-graph", "!graphs off"},
 		{"sglang", "new/bin/sglang serve --disable-cuda-graph-padding", "!exactly"},
 	} {
-		rules, err := known.NewRules(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, bucketing.Defaults{})
+		rules, err := NewRules(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, bucketing.Defaults{})
 		if err != nil {
 			t.Fatal(err)
 		}
 		e := inspect(t, c.engine, c.given)
-		got, _, err := e.Apply(t.Context(), e.Command, Set{rules, bucketing.NewSet(bucketing.DecodeShape(4, 0), bucketing.PrefillShape(1, 32, 0)), "b.txt"})
-		if expect(t, c.given, got, err, c.want); err != nil && !errors.Is(err, errors.ErrUnsupported) || e.Command.line() != c.given {
-			t.Errorf("%s: got %v, and the command became %s", c.given, err, e.Command.line())
+		got, _, err := e.Apply(t.Context(), e.Command, rules, bucketing.NewSet(bucketing.DecodeShape(4, 0), bucketing.PrefillShape(1, 32, 0)))
+		if unmodelled := e.Settings().Unmodelled; unmodelled != nil {
+			err = unmodelled
+		}
+		if expect(t, c.given, got, err, c.want); err != nil && !errors.Is(err, errors.ErrUnsupported) || lineOf(e.Command) != c.given {
+			t.Errorf("%s: got %v, and the command became %s", c.given, err, lineOf(e.Command))
 		}
 	}
 }
 
-func TestProbe(t *testing.T) {
+func TestSizing(t *testing.T) {
 	for _, c := range []struct {
 		engine, given, want, log string
 		blocks                   int
@@ -197,11 +203,10 @@ func TestProbe(t *testing.T) {
 		{"sglang", "sglang serve --page-size 64", "sglang serve --page-size 64 --max-running-requests 7", "KV Cache is allocated. #tokens: 640, K size: 1 GB", 10},
 	} {
 		e := inspect(t, c.engine, c.given)
-		got, err := e.Probe(7)
-		expect(t, c.given, got, err, c.want)
-		log := e.NewLog()
+		expect(t, c.given, e.SizingCommand(e.Command, 7), nil, c.want)
+		log := e.NewLog(enginelog.Options{})
 		log.Line([]byte(c.log))
-		if blocks, _ := e.KVSize(log.Facts()); blocks != c.blocks {
+		if blocks := e.KVCache(log.Facts()).Blocks; blocks != c.blocks {
 			t.Errorf("%s: got %d blocks, want %d", c.log, blocks, c.blocks)
 		}
 	}
@@ -214,15 +219,16 @@ func FuzzCommandLine(f *testing.F) {
 		if strings.Contains(strings.ReplaceAll(line, "_", "-"), "--con") {
 			t.Skip("would read a file")
 		}
-		e, err := Inspect("vllm", Command{Args: append([]string{"vllm"}, strings.Fields(line)...)})
+		given := cmdline.Command{Args: append([]string{"vllm"}, strings.Fields(line)...)}
+		_, e, err := Open("vllm", given)
 		if err != nil {
 			return
 		}
-		rules, err := known.NewRules("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, bucketing.Defaults{})
-		if err := errors.Join(err, e.Limits.Validate()); err != nil {
+		rules, err := NewRules("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, bucketing.Defaults{})
+		if err := errors.Join(err, e.Settings().Limits.Validate()); err != nil {
 			t.Fatal(err)
 		}
-		if cmd, _, err := e.Apply(t.Context(), e.Command, Set{Rules: rules, Buckets: rules.Default()}); err == nil && cmd.Args[len(cmd.Args)-1] != "16" {
+		if cmd, _, err := e.(engines.ByFlags).Apply(t.Context(), given, rules, rules.Default()); err == nil && cmd.Args[len(cmd.Args)-1] != "16" {
 			t.Errorf("the list is not last in %q", cmd.Args)
 		}
 	})

@@ -1,8 +1,11 @@
-package enginelog
+package importer
 
 import (
+	"bytes"
+	"compress/gzip"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"math"
 	"os"
 	"path/filepath"
@@ -14,6 +17,9 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
@@ -33,7 +39,7 @@ func readFile(t testing.TB, path string) string {
 
 func sample(t testing.TB, name string) string {
 	t.Helper()
-	return readFile(t, filepath.Join("..", "..", "testdata", "engines", name))
+	return readFile(t, filepath.Join("..", "..", "..", "testdata", "engines", name))
 }
 
 func shared(t *testing.T, name string) string {
@@ -41,12 +47,17 @@ func shared(t *testing.T, name string) string {
 	return readFile(t, sharedtest.Path(t, "engines", name))
 }
 
+func definition(name string) engines.Definition {
+	engine, _ := known.Find(name)
+	return engine
+}
+
 func tryImport(engine string, limits bucketing.Limits, texts ...string) (Imported, error) {
 	var inputs []Input
 	for i, text := range texts {
 		inputs = append(inputs, Input{fmt.Sprint("file", i), strings.NewReader(text)})
 	}
-	return Import(engine, limits, 0, inputs...)
+	return Import(definition(engine), Options{Limits: limits}, inputs...)
 }
 
 func mustImport(t testing.TB, engine string, texts ...string) Imported {
@@ -143,17 +154,17 @@ func TestPublishedLogs(t *testing.T) {
 	} {
 		same(t, c.file, mustImport(t, c.engine, shared(t, c.file)).Usage, c.want)
 	}
-	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
+	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, enginelog.Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
 	same(t, "vLLM's mode", mustImport(t, "vllm", shared(t, "vllm/mode-downgrade.log")).Facts.Notes, []string{"vLLM lowered cudagraph_mode to PIECEWISE"})
 	same(t, "SGLang's start", mustImport(t, "sglang", shared(t, "sglang/capture-new.log")).Facts,
-		Facts{Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Warmed: 2, Ready: true})
+		enginelog.Facts{Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Warmed: 2, Ready: true})
 	same(t, "listed", len(mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-plugin-generated-buckets-docs.log")).Facts.Listed), 36+42)
-	same(t, "eight ranks", mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-fork-405b-tp8-warmup.log")).Warmups, []Warmup{{decode(96, 896), 45, 0}})
+	same(t, "eight ranks", mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-fork-405b-tp8-warmup.log")).Warmups, []enginelog.Warmup{{Bucket: decode(96, 896), Seconds: 45}})
 }
 
 func TestSGLangLeavesOutItsTrialRequestAndShowsWhatItWouldHave(t *testing.T) {
 	const line = "[2026-08-17 16:52:13 TP0] Decode batch [12], #running-req: 9, #token: 1, cuda graph: False, #queue-req: 0"
-	log := New("sglang", Options{HideSteps: true, ShowDecodeEvery: 3})
+	log := definition("sglang").NewLog(enginelog.Options{HideSteps: true, ShowDecodeEvery: 3})
 	var hidden []bool
 	for _, line := range []string{
 		"server_args=ServerArgs(model_path='m', decode_log_interval=1, page_size=64)", line,
@@ -186,7 +197,7 @@ func TestForwardLinesCountOneRankOfEachGroupAfterItsWarmup(t *testing.T) {
 [fwd] ('decode', 8, 1, 1`
 	imported := mustImport(t, "vllm-gaudi", log)
 	same(t, "usage", imported.Usage, bucketing.Usage{decode(2, 2): 1, prefill(2, 256, 4): 1, decode(4, 64): 2, decode(8, 8): 1})
-	same(t, "channel", imported.Channel, ForwardLines)
+	same(t, "channel", imported.Channel, "fwd lines")
 }
 
 func TestMissLines(t *testing.T) {
@@ -208,7 +219,11 @@ func TestWarmupLines(t *testing.T) {
 2026-08-17T10:00:09Z [Warmup][Decode][4/4] batch_size:1 query_len:1 num_blocks:8 free_mem:512 MiB
 2026-08-17T10:00:10Z Warmup finished in 10 secs`
 	same(t, "stamped", mustImport(t, "vllm-gaudi", log).Warmups,
-		[]Warmup{{prefill(1, 128, 0), 0.5, 1.5 * (1 << 30)}, {prefill(1, 512, 4), 2.5, 1 << 29}, {decode(1, 8), 1, math.NaN()}})
+		[]enginelog.Warmup{
+			{Bucket: prefill(1, 128, 0), Seconds: 0.5, Bytes: 1.5 * (1 << 30)},
+			{Bucket: prefill(1, 512, 4), Seconds: 2.5, Bytes: 1 << 29},
+			{Bucket: decode(1, 8), Seconds: 1, Bytes: math.NaN()},
+		})
 
 	fork := mustImport(t, "vllm-gaudi", sample(t, "fork-warmup.log"))
 	var seconds float64
@@ -282,5 +297,25 @@ func BenchmarkImport(b *testing.B) {
 				}
 			})
 		}
+	}
+}
+
+func TestImportReadsARotatedLog(t *testing.T) {
+	const line = "INFO Engine 000: Iteration(1): 0 context requests, 0 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 7.00 ms\n"
+	var packed bytes.Buffer
+	w := gzip.NewWriter(&packed)
+	if _, err := w.Write([]byte(line)); err != nil || w.Close() != nil {
+		t.Fatal("cannot pack the log")
+	}
+	plain, err := Import(definition("vllm"), Options{}, Input{"0.log", strings.NewReader(line)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, err := Import(definition("vllm"), Options{}, Input{"0.log.gz", bytes.NewReader(packed.Bytes())})
+	if err != nil || got.Usage.Steps() != 1 || !maps.Equal(got.Usage, plain.Usage) || !maps.Equal(got.Runs, plain.Runs) {
+		t.Errorf("got %v in runs %v, %v; want %v in runs %v", got.Usage, got.Runs, err, plain.Usage, plain.Runs)
+	}
+	if _, err := Import(definition("vllm"), Options{}, Input{"cut.log.gz", bytes.NewReader(packed.Bytes()[:packed.Len()/2])}); err == nil {
+		t.Error("half of a packed log was accepted")
 	}
 }

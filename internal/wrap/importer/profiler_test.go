@@ -1,13 +1,11 @@
-package enginelog
+package importer
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
+	"io"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/seeded"
 )
 
@@ -37,12 +36,13 @@ func truth(t *testing.T, name string) bucketing.Usage {
 func TestProfileEqualsTheTruthHoweverItIsCut(t *testing.T) {
 	text, want := []byte(sample(t, "server_events_warmed.json")), truth(t, "server_events_warmed")
 	seeded.Check(t, func(r *rapid.T) {
-		profile := NewProfile(bucketing.Limits{})
+		var chunks []io.Reader
 		for chunk := range slices.Chunk(text, rapid.IntRange(1, 5000).Draw(r, "chunk")) {
-			_, _ = profile.Write(chunk)
+			chunks = append(chunks, bytes.NewReader(chunk))
 		}
-		same(t, "usage", profile.TakeUsage(), want)
-		same(t, "limits", profile.Limits(), bucketing.Limits{BlockSize: 128, KVBlocks: 400})
+		profile := readProfile(t, io.MultiReader(chunks...))
+		same(t, "usage", profile.Usage, want)
+		same(t, "limits", profile.Limits, bucketing.Limits{BlockSize: 128, KVBlocks: 400})
 	})
 
 	var indented bytes.Buffer
@@ -58,9 +58,8 @@ func TestATornProfileInventsNoShape(t *testing.T) {
 	traffic, want := text[strings.Index(text, `"warmup"`):], truth(t, "server_events_warmed")
 	seeded.Check(t, func(t *rapid.T) {
 		from := rapid.IntRange(0, len(traffic)).Draw(t, "from")
-		profile := NewProfile(bucketing.Limits{})
-		_, _ = profile.Write([]byte(traffic[from:rapid.IntRange(from, len(traffic)).Draw(t, "to")]))
-		for shape, count := range profile.TakeUsage() {
+		torn := traffic[from:rapid.IntRange(from, len(traffic)).Draw(t, "to")]
+		for shape, count := range readProfile(t, strings.NewReader(torn)).Usage {
 			if count > want[shape] {
 				t.Fatalf("%v ran %d times, not %d", shape, want[shape], count)
 			}
@@ -68,8 +67,8 @@ func TestATornProfileInventsNoShape(t *testing.T) {
 	})
 }
 
-// steps lists each step, so that two lists can be paired.
-func steps(usage bucketing.Usage) (all []bucketing.Shape) {
+// eachStep lists each step, so that two lists can be paired.
+func eachStep(usage bucketing.Usage) (all []bucketing.Shape) {
 	for _, shape := range usage.Shapes() {
 		all = append(all, slices.Repeat([]bucketing.Shape{shape}, int(usage[shape]))...)
 	}
@@ -77,8 +76,8 @@ func steps(usage bucketing.Usage) (all []bucketing.Shape) {
 }
 
 func TestWithoutCacheKeysBlocksAreNeverTooLow(t *testing.T) {
-	got := steps(mustImport(t, "vllm-gaudi", sample(t, "server_events_no_cache_keys.json")).Usage)
-	want := steps(truth(t, "server_events_no_cache_keys"))
+	got := eachStep(mustImport(t, "vllm-gaudi", sample(t, "server_events_no_cache_keys.json")).Usage)
+	want := eachStep(truth(t, "server_events_no_cache_keys"))
 	if len(got) != len(want) {
 		t.Fatalf("%d steps, want %d", len(got), len(want))
 	}
@@ -101,7 +100,7 @@ func TestPaddedBlocksStandInWhereRealOnesAreNotReported(t *testing.T) {
 		"contiguous":  {[]string{text, "INFO     use_contiguous_pa: True"}, bucketing.Decode},
 	} {
 		blocks := func(usage bucketing.Usage) (sums [2]int) {
-			for _, shape := range steps(usage) {
+			for _, shape := range eachStep(usage) {
 				sums[shape.Phase] += shape.Blocks
 			}
 			return sums
@@ -113,67 +112,10 @@ func TestPaddedBlocksStandInWhereRealOnesAreNotReported(t *testing.T) {
 	}
 }
 
-func TestFollowerHoldsStepsWhileTheLogLags(t *testing.T) {
-	dir := t.TempDir()
-	follower := NewFollower(dir, true, bucketing.Limits{})
-	if err := os.WriteFile(filepath.Join(dir, "server_events_a.json"), []byte(sample(t, "server_events_warmed.json")), 0o600); err != nil {
+func readProfile(t rapid.TB, file io.Reader) engines.Profile {
+	profile, err := definition("vllm-gaudi").Saved.NewProfileReader()(file, bucketing.Limits{})
+	if err != nil {
 		t.Fatal(err)
 	}
-	facts := Facts{Profilers: map[string]bool{"server_events_a.json": true}}
-	early, errEarly := follower.Read(facts, false)
-	facts.WarmupRan = true
-	late, errLate := follower.Read(facts, false)
-	if err := cmp.Or(errEarly, errLate, follower.Close()); err != nil {
-		t.Fatal(err)
-	}
-	same(t, "before the log gives the limits", early, nil)
-	same(t, "after", late, truth(t, "server_events_warmed"))
-}
-
-func TestFollowerBoundsTheDiskAndLosesNothing(t *testing.T) {
-	dir, text := t.TempDir(), sample(t, "server_events_warmed.json")
-	write := func(name, text string) {
-		file, err := os.OpenFile(filepath.Join(dir, name), os.O_APPEND|os.O_CREATE|os.O_WRONLY, 0o600)
-		if err == nil {
-			_, err = file.WriteString(text)
-		}
-		if err := cmp.Or(err, file.Close()); err != nil {
-			t.Fatal(err)
-		}
-	}
-	write("server_events_earlier.json", text)
-	follower := NewFollower(dir, true, bucketing.Limits{})
-	write("server_events_neighbour.json", text)
-	facts := Facts{Ready: true, WarmupRan: true, Profilers: map[string]bool{"server_events_a.json": true, "server_events_b.json": false}}
-	got := bucketing.Usage{}
-	read := func(text string) {
-		write("server_events_a.json", text)
-		write("server_events_b.json", text)
-		usage, err := follower.Read(facts, false)
-		if got.Add(usage); err != nil {
-			t.Fatal(err)
-		}
-		if info, err := os.Stat(filepath.Join(dir, "server_events_a.json")); err == nil && info.Size() >= rotateBytes {
-			t.Fatalf("the file has %d bytes", info.Size())
-		}
-	}
-	split := strings.Index(text, `"warmup"`)
-	read(text[:split])
-	same(t, "while the file lags behind the log", got, nil)
-	read(text[split:])
-	const rounds = 100
-	traffic := text[split+strings.Index(text[split:], "{"):]
-	for range rounds - 1 {
-		read(traffic[:len(traffic)-500])
-		read(traffic[len(traffic)-500:])
-	}
-	want := truth(t, "server_events_warmed")
-	for shape := range want {
-		want[shape] *= rounds
-	}
-	same(t, "usage", got, want)
-	if err := follower.Close(); err != nil {
-		t.Fatal(err)
-	}
-	same(t, "files left", follower.names(), []string{"server_events_earlier.json", "server_events_neighbour.json"})
+	return profile
 }

@@ -1,13 +1,16 @@
-package enginelog
+package gaudi
 
 import (
 	"bytes"
 	"cmp"
+	"io"
 	"math"
 	"slices"
 	"strconv"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/logtext"
 )
 
 const (
@@ -19,7 +22,7 @@ const (
 
 // Profile is a writer that reads one of vllm-gaudi's profiler files. The file is a JSON array that
 // is never closed, and may start or end within an event.
-type Profile struct {
+type profile struct {
 	limits bucketing.Limits
 	usage  bucketing.Usage
 	// Warmed means that the end of warmup has been read, and the steps before it dropped.
@@ -31,16 +34,16 @@ type Profile struct {
 	startMicros  float64
 }
 
-// NewProfile uses the block size in limits until the file gives its own, and ContiguousPA.
-func NewProfile(limits bucketing.Limits) *Profile {
-	return &Profile{limits: bucketing.Limits{BlockSize: limits.BlockSize, ContiguousPA: limits.ContiguousPA}, usage: bucketing.Usage{}}
+// newProfile uses the block size in limits until the file gives its own, and ContiguousPA.
+func newProfile(limits bucketing.Limits) *profile {
+	return &profile{limits: bucketing.Limits{BlockSize: limits.BlockSize, ContiguousPA: limits.ContiguousPA}, usage: bucketing.Usage{}}
 }
 
 // Limits has the block size and KV blocks, if the file gives them.
-func (p *Profile) Limits() bucketing.Limits { return p.limits }
+func (p *profile) Limits() bucketing.Limits { return p.limits }
 
 // TakeUsage returns the steps since the last call. Until warmup is over, they may be its passes.
-func (p *Profile) TakeUsage() bucketing.Usage {
+func (p *profile) TakeUsage() bucketing.Usage {
 	usage := p.usage
 	p.usage = bucketing.Usage{}
 	return usage
@@ -48,7 +51,7 @@ func (p *Profile) TakeUsage() bucketing.Usage {
 
 // Repeats reports whether p began with the same steps as other and at the same time, as the
 // stages of a pipeline do.
-func (p *Profile) Repeats(other *Profile) bool {
+func (p *profile) Repeats(other *profile) bool {
 	const togetherMicros = 5e6
 	n := min(len(p.opening), len(other.opening))
 	return n > 0 && math.Abs(p.startMicros-other.startMicros) < togetherMicros && slices.Equal(p.opening[:n], other.opening[:n])
@@ -56,7 +59,7 @@ func (p *Profile) Repeats(other *Profile) bool {
 
 // Write never fails. Every key that matters comes before an event's first closing brace, so the
 // text is simply cut at those.
-func (p *Profile) Write(chunk []byte) (int, error) {
+func (p *profile) Write(chunk []byte) (int, error) {
 	for rest := chunk; len(rest) > 0; {
 		text, after, closed := bytes.Cut(rest, []byte("}"))
 		if !closed || len(p.partial) > 0 {
@@ -82,7 +85,7 @@ type counters struct {
 	utilization, startMicros []byte
 }
 
-func (p *Profile) event(text []byte) {
+func (p *profile) event(text []byte) {
 	c := counters{context: -1, blocks: -1, paddedBlocks: -1}
 	for {
 		var key []byte
@@ -103,25 +106,25 @@ func (p *Profile) event(text []byte) {
 		case "ts":
 			c.startMicros = text
 		case "batch_size":
-			c.batch = number(text)
+			c.batch = logtext.Number(text)
 		case "bucket_batch_size":
-			c.paddedBatch = number(text)
+			c.paddedBatch = logtext.Number(text)
 		case "seq_len":
-			c.longest = number(text)
+			c.longest = logtext.Number(text)
 		case "bucket_seq_len":
-			c.paddedQuery = number(text)
+			c.paddedQuery = logtext.Number(text)
 		case "ctx_len":
-			c.context = number(text)
+			c.context = logtext.Number(text)
 		case "bucket_ctx_blocks":
-			c.paddedBlocks = number(text)
+			c.paddedBlocks = logtext.Number(text)
 		case "batch_token_utilization":
 			c.utilization = text
 		case "cache_num_blocks_used":
-			c.blocks = number(text)
+			c.blocks = logtext.Number(text)
 		case "const_block_size":
-			p.learn(bucketing.Limits{BlockSize: number(text)})
+			p.learn(bucketing.Limits{BlockSize: logtext.Number(text)})
 		case "const_cache_num_blocks":
-			p.learn(bucketing.Limits{KVBlocks: number(text)})
+			p.learn(bucketing.Limits{KVBlocks: logtext.Number(text)})
 		}
 	}
 	// The time comes first, so an event without one has lost its start.
@@ -136,7 +139,7 @@ func (p *Profile) event(text []byte) {
 	}
 }
 
-func (p *Profile) learn(limits bucketing.Limits) {
+func (p *profile) learn(limits bucketing.Limits) {
 	if limits.Validate() == nil {
 		p.limits = limits.Or(p.limits)
 	}
@@ -176,10 +179,10 @@ func decimal(text []byte) float64 {
 }
 
 // span reads an event that is written when it ends. text starts at its name.
-func (p *Profile) span(text []byte) {
+func (p *profile) span(text []byte) {
 	switch {
 	case bytes.HasPrefix(text, []byte(`"model_forward_`)):
-		p.paddedBlocks = numberAfter(text, "_ctx")
+		p.paddedBlocks = logtext.NumberAfter(text, "_ctx")
 	case bytes.HasPrefix(text, []byte(`"warmup"`)):
 		clear(p.usage)
 		p.Warmed, p.opening = true, nil
@@ -188,8 +191,8 @@ func (p *Profile) span(text []byte) {
 
 // shape is the key that the engine looked up. Where the counters do not give it exactly, its
 // blocks are the most that they allow.
-func (p *Profile) shape(c *counters) bucketing.Shape {
-	blockSize := cmp.Or(p.limits.BlockSize, DefaultGaudiBlockSize)
+func (p *profile) shape(c *counters) bucketing.Shape {
+	blockSize := cmp.Or(p.limits.BlockSize, usualBlockSize)
 	padded := c.paddedBlocks
 	if padded < 0 { // before 0.19
 		padded = p.paddedBlocks
@@ -214,4 +217,15 @@ func (p *Profile) shape(c *counters) bucketing.Shape {
 		blocks = min(blocks, padded)
 	}
 	return bucketing.DecodeShape(c.batch, blocks)
+}
+
+func newProfileReader() engines.ProfileReader {
+	var earlier []*profile
+	return func(file io.Reader, limits bucketing.Limits) (engines.Profile, error) {
+		p := newProfile(limits)
+		_, err := io.Copy(p, file)
+		repeat := slices.ContainsFunc(earlier, p.Repeats)
+		earlier = append(earlier, p)
+		return engines.Profile{Limits: p.limits, Usage: p.TakeUsage(), Repeat: repeat}, err
+	}
 }

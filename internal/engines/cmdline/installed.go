@@ -1,0 +1,68 @@
+package cmdline
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// LookPath finds a program on the command's own PATH, or returns "".
+func (c Command) LookPath(program string) string {
+	if strings.Contains(program, "/") {
+		return program
+	}
+	for _, dir := range filepath.SplitList(c.Getenv("PATH")) {
+		path := filepath.Join(dir, program)
+		info, err := os.Stat(path)
+		if err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
+			return path
+		}
+	}
+	return ""
+}
+
+// Installed lists the files that match pattern among the Python packages of the command's program.
+// It finds none behind a script, which may choose any Python. To ask the engine instead would add
+// its imports, ten seconds or more, to a start.
+//
+// program is the name of the engine's own executable, which is installed beside its Python.
+func (c Command) Installed(program, pattern string) []string {
+	c = c.Inner()
+	dirs := filepath.SplitList(c.Getenv("PYTHONPATH"))
+	path := c.LookPath(c.Args[0])
+	if name := filepath.Base(path); name == program || strings.HasPrefix(name, "python") {
+		prefix := filepath.Dir(filepath.Dir(path))
+		dirs = append(dirs,
+			filepath.Join(prefix, "lib/python3*/*-packages"),
+			filepath.Join(prefix, "local/lib/python3*/*-packages"))
+	}
+	for _, dir := range dirs {
+		found, err := filepath.Glob(filepath.Join(dir, pattern))
+		if err == nil && len(found) > 0 {
+			return found
+		}
+	}
+	return nil
+}
+
+// Version is a release's major, minor and patch number.
+type Version [3]int
+
+func (v Version) String() string { return fmt.Sprintf("%d.%d.%d", v[0], v[1], v[2]) }
+
+// InstalledBefore returns the version of the Python package that has the same name as its program,
+// and whether that is known to be older than least.
+func (c Command) InstalledBefore(name string, least Version) (Version, bool) {
+	found := c.Installed(name, name+"-*.dist-info")
+	if len(found) != 1 {
+		return Version{}, false
+	}
+	var v Version
+	text := strings.TrimPrefix(filepath.Base(found[0]), name+"-")
+	_, err := fmt.Sscanf(text, "%d.%d.%d", &v[0], &v[1], &v[2])
+	// A build from source may call itself 0.0.0 or 0.1.dev.
+	isRelease := err == nil && v != Version{} && !strings.Contains(text, "dev")
+	return v, isRelease && slices.Compare(v[:], least[:]) < 0
+}

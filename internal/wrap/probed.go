@@ -1,0 +1,247 @@
+package wrap
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/calibrate"
+	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/engines"
+	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
+)
+
+var errNoProbe = errors.New("the engine did not load bucketwarm's probe: " +
+	"it must be a supported version, on this machine, with PYTHONPATH as it was given")
+
+// probeDriver leaves an engine's arguments alone, and chooses its buckets when its probe reports the
+// true limits and own list. It is the [engines.Host] of that probe.
+type probeDriver struct {
+	run        *Run
+	deployment engines.ByProbe
+	listener   io.Closer // nil if there is no probe
+
+	mu sync.Mutex
+	// heard means that some replica has said what it holds, or the probe has said why it cannot.
+	heard bool
+	// first is the replica that the status and the recording describe.
+	first *replica
+}
+
+func newProbeDriver(run *Run, deployment engines.ByProbe) *probeDriver {
+	return &probeDriver{run: run, deployment: deployment}
+}
+
+func (d *probeDriver) prepare(context.Context) (launch, error) {
+	r := d.run
+	own := launch{command: r.ownCommand()}
+	if err := r.checkFileEngine(); err != nil {
+		r.file = nil
+		if err := r.config.FallBack(err); err != nil {
+			return launch{}, err
+		}
+	}
+	if r.file == nil && !r.records() {
+		return own, nil
+	}
+	if r.records() {
+		if err := r.startRecording(); err != nil {
+			return launch{}, err
+		}
+	}
+	command, listener, err := d.deployment.Attach(own.command, cmp.Or(r.options.Env.StateDir, os.TempDir()), d)
+	if err != nil {
+		return own, d.giveUp(fmt.Errorf("%w; set BUCKETWARM_STATE_DIR to a writable folder", err))
+	}
+	d.listener = listener
+	if r.options.Env.Calibrate {
+		command = d.deployment.SkipWarmup(command)
+	}
+	return launch{command: command}, nil
+}
+
+// giveUp leaves the engine on its own list, unrecorded. It returns an error if the run must end.
+func (d *probeDriver) giveUp(cause error) error {
+	r := d.run
+	if r.file != nil {
+		if err := r.config.FallBack(cause); err != nil {
+			return err
+		}
+	}
+	if r.isRecording() {
+		return r.cannotRecord(cause)
+	}
+	return nil
+}
+
+// unheard reports whether there is a probe, and it has said nothing.
+func (d *probeDriver) unheard() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.listener != nil && !d.heard
+}
+
+func (d *probeDriver) check(enginelog.Facts) (*launch, error) {
+	if d.unheard() {
+		return nil, d.giveUp(errNoProbe)
+	}
+	return nil, nil
+}
+
+// failed leaves a crash to speak for itself.
+func (d *probeDriver) failed(facts enginelog.Facts, exitCode int) (*launch, error) {
+	if exitCode != 0 {
+		return nil, nil
+	}
+	return d.check(facts)
+}
+
+// look takes the misses from the log, since only the engine knows what it has compiled.
+func (d *probeDriver) look(log *enginelog.Log, facts enginelog.Facts) {
+	r := d.run
+	log.TakeUsage() // if the user has them logged, these steps repeat the probe's
+	d.mu.Lock()
+	first := d.first
+	d.mu.Unlock()
+	for _, bucket := range log.TakeMisses().Shapes() {
+		if first != nil && first.report.SkipsWarmup {
+			r.update(func(status *admin.Status) { status.Misses++ })
+		} else {
+			r.compiled(bucket)
+		}
+	}
+	r.update(func(status *admin.Status) {
+		if first == nil {
+			status.ToWarm = len(facts.Listed)
+		}
+		status.Warmed = min(max(status.Warmed, facts.Warmed), status.ToWarm)
+		if facts.Ready {
+			status.Warmed = status.ToWarm
+		}
+	})
+}
+
+func (d *probeDriver) close() error {
+	if d.listener == nil {
+		return nil
+	}
+	return d.listener.Close()
+}
+
+// Failed implements [engines.Host].
+func (d *probeDriver) Failed(cause error) {
+	d.mu.Lock()
+	repeated := d.heard
+	d.heard = true
+	d.mu.Unlock()
+	if !repeated {
+		d.run.refuse(d.giveUp(cause))
+	}
+}
+
+// Choose implements [engines.Host].
+func (d *probeDriver) Choose(report engines.Report) (bucketing.Set, engines.Replica) {
+	r := d.run
+	chosen := &replica{driver: d, report: report, origin: r.origin(report)}
+	rules, err := r.rulesFor(chosen.origin)
+	if err := cmp.Or(report.Unmodelled, err); err != nil {
+		d.Failed(err)
+		return nil, chosen
+	}
+	chosen.rules = rules
+	if r.file == nil {
+		return nil, chosen
+	}
+	r.compareLimits(report.Limits)
+	chosen.choice, err = r.choose(r.stopping, chosen.origin, rules)
+	r.refuse(err)
+	if err != nil || !chosen.choice.FromFile {
+		return nil, chosen
+	}
+	buckets := chosen.choice.Buckets
+	if len(buckets.Phase(bucketing.Prefill)) == 0 || len(buckets.Phase(bucketing.Decode)) == 0 {
+		chosen.choice = calibrate.Choice{}
+		r.refuse(r.config.FallBack(errors.New("the engine cannot run on a set that lacks a phase: unset BUCKETWARM_COVER")))
+		return nil, chosen
+	}
+	return buckets, chosen
+}
+
+// replica is one group of ranks. It implements [engines.Replica].
+type replica struct {
+	driver *probeDriver
+	report engines.Report
+	origin configfiles.Origin
+	// rules is nil if the engine is not modelled. Nothing is then recorded.
+	rules   bucketing.Rules
+	choice  calibrate.Choice
+	leads   bool
+	buckets []bucketing.Shape // reused for each step
+}
+
+func (p *replica) Installed(held bucketing.Set, cause error) {
+	d, r := p.driver, p.driver.run
+	if p.rules == nil {
+		return
+	}
+	if p.choice.FromFile && !slices.Equal(held, p.choice.Buckets) {
+		p.choice = calibrate.Choice{}
+		r.refuse(r.config.FallBack(cmp.Or(cause, errors.New("the engine did not take the buckets"))))
+	}
+	p.choice.Buckets = held
+
+	d.mu.Lock()
+	d.heard = true
+	d.first = cmp.Or(d.first, p)
+	p.leads = d.first == p
+	d.mu.Unlock()
+	if !p.leads {
+		return
+	}
+	r.inForce(p.origin, p.rules, p.choice)
+	r.update(func(status *admin.Status) {
+		status.Warmed, status.ToWarm = 0, 0
+		if !p.report.SkipsWarmup {
+			status.ToWarm = len(bucketing.Graphs(p.rules, held))
+		}
+	})
+}
+
+func (p *replica) Warmed(bucket bucketing.Shape, took time.Duration, bytes int64) {
+	r := p.driver.run
+	if p.leads {
+		r.update(func(status *admin.Status) { status.Warmed = min(status.Warmed+1, status.ToWarm) })
+	}
+	if r.isRecording() {
+		//PENDING r.saver.AddWarmup(bucket, took, bytes)
+	}
+}
+
+func (p *replica) Stepped(passes []engines.Pass, took time.Duration) {
+	r := p.driver.run
+	if !r.isRecording() {
+		return
+	}
+	p.buckets = p.buckets[:0]
+	for _, pass := range passes {
+		r.saver.Record(pass.Shape)
+		p.buckets = append(p.buckets, pass.Bucket)
+	}
+	if took > 0 {
+		//PENDING r.saver.AddStep(p.buckets, took)
+	}
+}
+
+func (p *replica) Lost(cause error) {
+	if r := p.driver.run; r.isRecording() && r.stopping.Err() == nil {
+		r.log.Error().Err(cause).Msg("the recording lacks some of the engine's steps")
+	}
+}
