@@ -1,6 +1,9 @@
 package bucketing
 
-import "strconv"
+import (
+	"cmp"
+	"strconv"
+)
 
 // Difference is what turns one set into another.
 type Difference struct {
@@ -52,6 +55,14 @@ func DiffLimits(before, after Limits) []Change {
 			Name:   "contiguous_pa",
 			Before: strconv.FormatBool(before.ContiguousPA),
 			After:  strconv.FormatBool(after.ContiguousPA),
+		})
+	}
+	if modesKnown && before.GraphMode != after.GraphMode {
+		const usual = "default"
+		changes = append(changes, Change{
+			Name:   "graph_mode",
+			Before: cmp.Or(string(before.GraphMode), usual),
+			After:  cmp.Or(string(after.GraphMode), usual),
 		})
 	}
 	return changes

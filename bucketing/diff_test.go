@@ -25,6 +25,7 @@ func TestDiffLimits(t *testing.T) {
 		{limits{}, limits{MaxNumSeqs: 8, ContiguousPA: true, MaxPrefillBatch: 4}, "[]"},
 		{limits{MaxNumSeqs: 8, BlockSize: 16}, limits{MaxNumSeqs: 8, KVBlocks: 9, MaxPrefillBatch: 1}, "[]"},
 		{limits{BlockSize: 16}, limits{BlockSize: 128}, "[{block_size 16 128}]"},
+		{limits{MaxNumSeqs: 8}, limits{MaxNumSeqs: 8, GraphMode: bucketing.MixedGraphs}, "[{graph_mode default mixed}]"},
 		{
 			limits{MaxNumSeqs: 8}, limits{MaxNumSeqs: 8, MaxPrefillBatch: 4, SpeculativeTokens: 2, ContiguousPA: true},
 			"[{max_prefill_batch 1 4} {speculative_tokens 0 2} {contiguous_pa false true}]",
