@@ -116,7 +116,7 @@ func (s *Saver) Use(rules bucketing.Rules, buckets bucketing.Set) error {
 	origin := configfiles.Origin{Engine: rules.Engine(), Model: before.Model, Limits: rules.Limits()}
 	s.engine = &engine{origin, rules, buckets}
 	s.mu.Unlock()
-	if origin == before {
+	if origin.Equal(before) {
 		return nil
 	}
 	return s.check(origin)

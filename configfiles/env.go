@@ -25,6 +25,8 @@ type Env struct {
 	BucketPath string
 	// RecordPath is BUCKETWARM_RECORD: a usage table to add the traffic to.
 	RecordPath string
+	// AutoDir is BUCKETWARM_AUTO: a folder to record to, and to plan from at each start.
+	AutoDir string
 	// StateDir is BUCKETWARM_STATE_DIR, for scratch files. It defaults to the temporary directory.
 	StateDir string
 	// PJRTPlugin is BUCKETWARM_PJRT_PLUGIN, the default plugin of the xla device.
@@ -59,6 +61,7 @@ type variables struct {
 	Prompt         phaseVariables `envconfig:"VLLM_PROMPT"`
 	Decode         phaseVariables `envconfig:"VLLM_DECODE"`
 	Record         string         `envconfig:"BUCKETWARM_RECORD"`
+	Auto           string         `envconfig:"BUCKETWARM_AUTO"`
 	StateDir       string         `envconfig:"BUCKETWARM_STATE_DIR"`
 	PJRTPlugin     string         `envconfig:"BUCKETWARM_PJRT_PLUGIN"`
 	Cover          string         `envconfig:"BUCKETWARM_COVER"`
@@ -100,7 +103,7 @@ func fill(spec reflect.Value, prefix string, values map[string]string) {
 
 func (v variables) parse() (Env, error) {
 	var faults []error
-	env := Env{BucketPath: v.BucketPath, RecordPath: v.Record, StateDir: cmp.Or(v.StateDir, os.TempDir()), PJRTPlugin: v.PJRTPlugin}
+	env := Env{BucketPath: v.BucketPath, RecordPath: v.Record, AutoDir: v.Auto, StateDir: cmp.Or(v.StateDir, os.TempDir()), PJRTPlugin: v.PJRTPlugin}
 	env.Calibrate = setting(&faults, "VLLM_HPU_CALIBRATE_BUCKETS", v.Calibrate, false, parseBool)
 	env.SkipWarmup = setting(&faults, "VLLM_SKIP_WARMUP", v.SkipWarmup, env.Calibrate, parseBool)
 	env.NoCover = !setting(&faults, "BUCKETWARM_COVER", v.Cover, true, parseBool)

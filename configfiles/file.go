@@ -39,6 +39,10 @@ type File struct {
 	// ForSafety are those of Buckets that never ran, and that calibration added to make the set
 	// safe. It works them out afresh each time.
 	ForSafety bucketing.Set
+	// Criteria are the cost and the bound that the buckets were chosen by. A zero field is unknown.
+	Criteria bucketing.Criteria
+	// Warnings say what the reader left out, for the caller to log. They are not saved.
+	Warnings []string
 }
 
 // A format is one way to write a bucket file.

@@ -54,7 +54,7 @@ func saved(t testing.TB, name, text string) string {
 // The files in testdata/formats/v1 are what version 1 wrote. They never change.
 func TestVersion1FilesStillOpen(t *testing.T) {
 	dir, copies := filepath.Join("..", "testdata", "formats", "v1"), t.TempDir()
-	origin := Origin{"vllm-gaudi", "example/tiny", bucketing.Limits{
+	origin := Origin{Engine: "vllm-gaudi", Model: "example/tiny", Limits: bucketing.Limits{
 		MaxNumSeqs: 8, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 512, MaxPrefillBatch: 2, ContiguousPA: true}}
 	type span = bucketing.Range
 	ranges := &bucketing.Ranges{
@@ -75,8 +75,8 @@ func TestVersion1FilesStillOpen(t *testing.T) {
 
 	recording, err := ReadUsage(UsagePath(filepath.Join(dir, "buckets.yaml")))
 	must(t, errors.Join(err, WriteUsage(filepath.Join(copies, "buckets.usage.csv"), recording)))
-	equal(t, recording, Recording{origin, map[string]int64{"first": 40, "second": 3},
-		bucketing.Usage{prefill(1, 300, 0): 2, prefill(1, 2048, 16): 1, decode(3, 20): 40}})
+	equal(t, recording, Recording{Origin: origin, Runs: map[string]int64{"first": 40, "second": 3},
+		Usage: bucketing.Usage{prefill(1, 300, 0): 2, prefill(1, 2048, 16): 1, decode(3, 20): 40}})
 
 	cost, err := ReadCost(filepath.Join(dir, "cost.yaml"), 128)
 	must(t, err)
@@ -293,7 +293,7 @@ func fuzzFormat(f *testing.F, name string, seeds ...string) {
 		again, err := format.encode(file)
 		must(t, errors.Join(err, os.WriteFile(path, again, 0o600)))
 		back, err := ReadFile(path)
-		if must(t, err); !slices.Equal(back.Buckets, file.Buckets) || back.Origin != file.Origin {
+		if must(t, err); !slices.Equal(back.Buckets, file.Buckets) || !back.Equal(file.Origin) {
 			t.Errorf("%+v came back as %+v", file, back)
 		}
 	})

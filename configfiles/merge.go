@@ -117,7 +117,7 @@ func commonOrigin[T Recording | File](inputs []Input[T], originOf func(T) Origin
 		origin := originOf(input.Value)
 		common = common.unite(origin)
 		origin.Limits.KVBlocks = 0
-		if slices.ContainsFunc(distinct, func(seen Input[File]) bool { return seen.Value.Origin == origin }) {
+		if slices.ContainsFunc(distinct, func(seen Input[File]) bool { return seen.Value.Equal(origin) }) {
 			continue
 		}
 		for _, seen := range distinct {

@@ -3,8 +3,7 @@ package configfiles
 import (
 	"cmp"
 	"fmt"
-	"reflect"
-	"strconv"
+	"slices"
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -15,15 +14,60 @@ type Origin struct {
 	Engine string           `json:"engine,omitzero"`
 	Model  string           `json:"model,omitzero"`
 	Limits bucketing.Limits `json:"limits,omitzero"`
+	// EngineVersion is the release of the engine, as in [bucketing.Defaults].
+	EngineVersion string `json:"engine_version,omitzero"`
+	// Device names the accelerator that any times were measured on.
+	Device string `json:"device,omitzero"`
+	// OwnList is what the engine warms when it is left alone, as the engine reported it. It is nil
+	// if the list can only be estimated.
+	OwnList bucketing.Set `json:"-"`
 }
 
-// Or returns o with each unknown field taken from fallback.
+// severalDevices is the Device of traffic from unlike devices. Their times cannot be added up, so
+// such a recording has none.
+const severalDevices = "several"
+
+// Equal reports whether every field of the two origins is the same.
+func (o Origin) Equal(other Origin) bool {
+	return o.sameSettings(other) && o.Model == other.Model && o.Device == other.Device &&
+		slices.Equal(o.OwnList, other.OwnList)
+}
+
+// sameSettings compares all that an own list depends on.
+func (o Origin) sameSettings(other Origin) bool {
+	return o.Engine == other.Engine && o.EngineVersion == other.EngineVersion && o.Limits == other.Limits
+}
+
+// Or returns o with each unknown field taken from fallback. An own list holds only for the settings
+// that it was reported under, so it is not taken if o changes the engine, its version or a limit.
+// Nor is the version of another engine.
 func (o Origin) Or(fallback Origin) Origin {
-	return Origin{cmp.Or(o.Engine, fallback.Engine), cmp.Or(o.Model, fallback.Model), o.Limits.Or(fallback.Limits)}
+	o.Engine = cmp.Or(o.Engine, fallback.Engine)
+	o.Model = cmp.Or(o.Model, fallback.Model)
+	o.Device = cmp.Or(o.Device, fallback.Device)
+	o.Limits = o.Limits.Or(fallback.Limits)
+	fallback.Engine = cmp.Or(fallback.Engine, o.Engine)
+	if o.Engine == fallback.Engine {
+		o.EngineVersion = cmp.Or(o.EngineVersion, fallback.EngineVersion)
+	}
+	if o.OwnList == nil && o.sameSettings(fallback) {
+		o.OwnList = fallback.OwnList
+	}
+	return o
+}
+
+// Defaults returns base, such as [Env.Defaults], with the own list and the version that o knows.
+func (o Origin) Defaults(base bucketing.Defaults) bucketing.Defaults {
+	base.Version = cmp.Or(o.EngineVersion, base.Version)
+	if o.OwnList != nil {
+		base.OwnList = o.OwnList
+	}
+	return base
 }
 
 // Agree returns an error that names both sides if o, called name, and other, called otherName, are
-// for different engines, models or limits. KVBlocks may differ: it varies from start to start.
+// for different engines, models or limits. KVBlocks may differ, since it varies from start to start.
+// So may the version and the device, since the traffic is the same on all of them.
 func (o Origin) Agree(name string, other Origin, otherName string) error {
 	o.Limits.KVBlocks = 0
 	var ours, theirs []string
@@ -34,9 +78,11 @@ func (o Origin) Agree(name string, other Origin, otherName string) error {
 	if ours == nil {
 		return nil
 	}
-	return fmt.Errorf("%s is for %s, but %s is for %s", name, strings.Join(ours, " and "), otherName, strings.Join(theirs, " and "))
+	return fmt.Errorf("%s is for %s, but %s is for %s",
+		name, strings.Join(ours, " and "), otherName, strings.Join(theirs, " and "))
 }
 
+// changes lists the engine, model and limits that both origins state and that differ.
 func (o Origin) changes(after Origin) []bucketing.Change {
 	var changes []bucketing.Change
 	for _, c := range []bucketing.Change{
@@ -50,60 +96,28 @@ func (o Origin) changes(after Origin) []bucketing.Change {
 	return append(changes, bucketing.DiffLimits(o.Limits, after.Limits)...)
 }
 
-// unite is the origin of a mix of two that agree. It takes the larger cache, as a set that covers
-// that covers the smaller too.
+// unite is the origin of a mix of two that agree, whatever their order. It takes the larger cache
+// and the own list of that cache, since a set that covers those covers the smaller too. Of two own
+// lists for one cache it takes every bucket.
 func (o Origin) unite(other Origin) Origin {
+	if o.compareOwnList(other) < 0 {
+		o, other = other, o
+	}
+	if o.OwnList != nil && o.Limits.KVBlocks == other.Limits.KVBlocks && !slices.Equal(o.OwnList, other.OwnList) {
+		o.OwnList = o.OwnList.Union(other.OwnList)
+	}
+	if o.Device != "" && other.Device != "" && o.Device != other.Device {
+		o.Device = severalDevices
+	}
 	o.Limits.KVBlocks = max(o.Limits.KVBlocks, other.Limits.KVBlocks)
 	return o.Or(other)
 }
 
-func (o *Origin) keys() keys {
-	return keys{"engine": into(&o.Engine, node.text), "model": into(&o.Model, node.text), "limits": into(&o.Limits, node.limits)}
-}
-
-func (n node) limits() (limits bucketing.Limits, err error) {
-	known := keys{"contiguous_pa": into(&limits.ContiguousPA, node.boolean)}
-	for _, field := range limits.Fields() {
-		known[field.Name] = into(field.Value, node.whole)
-	}
-	if err := n.mapping(known); err != nil {
-		return limits, err
-	}
-	return limits, n.check(limits.Validate())
-}
-
-func (o Origin) document() document {
-	var limits flowMapping
-	for _, field := range o.Limits.Fields() {
-		if *field.Value != 0 {
-			limits.add(field.Name, plain(strconv.Itoa(*field.Value)))
-		}
-	}
-	if o.Limits.ContiguousPA {
-		limits.add("contiguous_pa", plain("true"))
-	}
-	return document{Version: formatVersion, Engine: o.Engine, Model: freeText(o.Model), Limits: limits.node()}
-}
-
-// originPath names the file that holds what the table or text file at path has no place for.
-func originPath(path string) string { return path + ".origin" }
-
-// readOrigin reads the origin file beside path, if there is one.
-func readOrigin(path string, known keys) error {
-	return ignoreMissing(readDocument(originPath(path), known))
-}
-
-// originOutput is the origin file for path. With nothing to say, it removes any earlier one.
-func originOutput(path string, origin document) (out output, err error) {
-	out.path = originPath(path)
-	if len(origin.Runs) == 0 {
-		origin.Runs = nil
-	}
-	if reflect.DeepEqual(origin, document{Version: formatVersion}) {
-		return out, nil
-	}
-	if out.data, err = marshal(origin); len(out.data) > maxYAMLBytes {
-		return out, fmt.Errorf("write %s: its %d runs pass the limit of %d MiB; record to a new path", out.path, len(origin.Runs), maxYAMLBytes>>20)
-	}
-	return out, err
+// compareOwnList is positive if o is the better one to take the own list and the version from.
+func (o Origin) compareOwnList(other Origin) int {
+	return cmp.Or(
+		min(len(o.OwnList), 1)-min(len(other.OwnList), 1),
+		o.Limits.KVBlocks-other.Limits.KVBlocks,
+		strings.Compare(o.EngineVersion, other.EngineVersion),
+	)
 }

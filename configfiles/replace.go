@@ -3,7 +3,6 @@ package configfiles
 import (
 	"bytes"
 	"errors"
-	"io"
 	"os"
 
 	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
@@ -19,29 +18,15 @@ type output struct {
 // disk changes nothing. They then take their places in order. A file that is already right is not
 // touched.
 func replace(outputs ...output) error {
-	var commits []func() error
+	var contents []atomicfile.Content
 	for _, out := range outputs {
-		switch {
-		case out.data == nil:
-			commits = append(commits, func() error { return ignoreMissing(os.Remove(out.path)) })
-		case !out.inPlace():
-			pending, err := atomicfile.Stage(out.path, func(w io.Writer) error {
-				_, err := w.Write(out.data)
-				return err
-			})
-			if err != nil {
-				return err
-			}
-			defer pending.Discard()
-			commits = append(commits, pending.Commit)
-		}
-	}
-	for _, commit := range commits {
-		if err := commit(); err != nil {
+		if out.data != nil {
+			contents = append(contents, atomicfile.Content{Path: out.path, Data: out.data})
+		} else if err := ignoreMissing(os.Remove(out.path)); err != nil {
 			return err
 		}
 	}
-	return nil
+	return atomicfile.Replace(contents...)
 }
 
 func (o output) inPlace() bool {

@@ -225,7 +225,7 @@ func (s *Store) readBuckets() (File, error) {
 
 func (s *Store) admit(path string, origin Origin) error {
 	if err := origin.Agree(path, s.Origin, "this run"); err != nil {
-		return fmt.Errorf("%w: record to another path, or remove that file", err)
+		return fmt.Errorf("%w: %w", err, ErrOtherOrigin)
 	}
 	return nil
 }

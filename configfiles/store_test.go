@@ -18,7 +18,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-var running = Origin{"builtin", "tiny", bucketing.Limits{MaxNumSeqs: 8, KVBlocks: 100}}
+var running = Origin{Engine: "builtin", Model: "tiny", Limits: bucketing.Limits{MaxNumSeqs: 8, KVBlocks: 100}}
 
 // newStore makes a set "safe" with one bucket that depends on it, so that a stale one shows.
 func newStore(path string) *Store {
@@ -63,8 +63,8 @@ func TestStoreOnlyAdds(t *testing.T) {
 		cover := prefill(1, 1003, 0)
 		equal(t, onDisk(t, path), Saved{
 			File: File{Origin: second.Origin, Buckets: bucketing.Set{cover, decode(1, 1), decode(2, 1), decode(3, 1)}, ForSafety: bucketing.Set{cover}},
-			Recording: Recording{running, map[string]int64{first.RunID: 2, second.RunID: 2},
-				bucketing.Usage{decode(1, 1): 2, decode(2, 1): 1, decode(3, 1): 1}},
+			Recording: Recording{Origin: running, Runs: map[string]int64{first.RunID: 2, second.RunID: 2},
+				Usage: bucketing.Usage{decode(1, 1): 2, decode(2, 1): 1, decode(3, 1): 1}},
 		})
 
 		// Once a bucket that was added for safety has run, it stays.
@@ -220,5 +220,5 @@ func TestFullDiskChangesNothing(t *testing.T) {
 	equal(t, onDisk(t, path), before)
 	entries, err := os.ReadDir(filepath.Dir(path))
 	must(t, err)
-	equal(t, len(entries), 4) // the buckets, the usage, its origin and the lock
+	equal(t, len(entries), 3) // the buckets, the usage and its origin
 }

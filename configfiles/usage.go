@@ -23,6 +23,10 @@ type Recording struct {
 	// how [Merge] knows a later snapshot of a run from another run.
 	Runs  map[string]int64 `json:"runs,omitempty"`
 	Usage bucketing.Usage  `json:"-"`
+	// Times is what was measured of each bucket, or nil.
+	Times bucketing.Times `json:"-"`
+	// Warnings say what the reader doubted, for the caller to log. They are not saved.
+	Warnings []string `json:"-"`
 }
 
 // NewRunID returns a random id for one run of an engine.
@@ -30,7 +34,7 @@ func NewRunID() string { return strings.ToLower(rand.Text()[:16]) }
 
 // NewRecording is the usage of one run so far.
 func NewRecording(origin Origin, runID string, usage bucketing.Usage) Recording {
-	return Recording{origin, map[string]int64{runID: usage.Steps()}, usage}
+	return Recording{Origin: origin, Runs: map[string]int64{runID: usage.Steps()}, Usage: usage}
 }
 
 const usageSuffix = ".usage.csv"

@@ -168,7 +168,7 @@ func resolvePair(cmd *cobra.Command, pair *[2]input) (err error) {
 	if pair[0].rules, err = newRules(cmd, pair[0].origin); err != nil {
 		return err
 	}
-	if pair[1].rules = pair[0].rules; pair[1].origin != pair[0].origin {
+	if pair[1].rules = pair[0].rules; !pair[1].origin.Equal(pair[0].origin) {
 		pair[1].rules, err = newRules(cmd, pair[1].origin)
 	}
 	return err

@@ -48,7 +48,7 @@ func TestUsageTravelsWithItsOrigin(t *testing.T) {
 	want := configfiles.NewRecording(configfiles.Origin{Engine: "vllm", Model: "m"}, "run", bucketing.Usage{bucketing.DecodeShape(2, 0): 3})
 	reply := get(fake{recording: want, saved: true}, "/usage")
 	got, err := configfiles.DecodeUsage("/usage", reply.Body, reply.Header().Get(configfiles.OriginHeader))
-	if err != nil || got.Origin != want.Origin || !maps.Equal(got.Usage, want.Usage) || !maps.Equal(got.Runs, want.Runs) {
+	if err != nil || !got.Equal(want.Origin) || !maps.Equal(got.Usage, want.Usage) || !maps.Equal(got.Runs, want.Runs) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
