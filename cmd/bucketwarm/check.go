@@ -1,34 +1,28 @@
 package main
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"io"
-	"os"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
-	"github.com/bucketwarm/bucketwarm/internal/engines/known"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 )
 
 type checkOptions struct {
-	origin                  configfiles.Origin
-	usage                   string
-	maxGraphs               int
-	maxPadding, maxSlowdown float64
+	settings   review.Settings
+	usagePath  string
+	maxGraphs  int
+	maxPadding float64
 }
 
 type checkResult struct {
-	comparison
-	Safe bool `json:"safe"`
-	// Failures say why the exit code is 1.
+	review.Verdict
+	EngineArgs []string `json:"engine_args"`
+	// Failures say why the exit code is 1: those of the verdict, and each threshold that was missed.
 	Failures []string `json:"failures"`
-	planned  bool
+	// Remedy says what to run next, if the set is unsafe.
+	Remedy review.Remedy `json:"remedy,omitzero"`
 }
 
 func newCheckCommand() *cobra.Command {
@@ -39,8 +33,9 @@ func newCheckCommand() *cobra.Command {
 		Long: `Say what an engine will do with a bucket file as it stands: which shapes have no bucket, which
 buckets it drops, alters or never warms, and how much slower than on its defaults any shape can run.
 
-The engine and limits come from the flags, then the engine's command line, then the file.
-Exits 1 if the set is unsafe or misses a threshold.`,
+The engine and limits come from the flags, then the engine's command line, then the file, then its
+usage. A plan is judged by the cost and the bound that it was made with.
+Exits 1 if the set is unsafe or misses a threshold, and 2 if it cannot be judged.`,
 		Example: `  bucketwarm check buckets.yaml --usage prod.usage.csv --max-padding 20
   bucketwarm check buckets.yaml --engine vllm -- vllm serve MODEL --max-num-seqs 100`,
 		Args: func(cmd *cobra.Command, args []string) error {
@@ -49,92 +44,55 @@ Exits 1 if the set is unsafe or misses a threshold.`,
 			}
 			return cobra.ExactArgs(1)(cmd, args)
 		},
-		RunE: func(cmd *cobra.Command, args []string) error { return o.run(cmd, args[0], args[1:]) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			o.settings.Command = args[1:]
+			return o.run(cmd, args[0])
+		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.usage, "usage", "", "usage `FILE` to measure padding on (default: any beside the bucket file)")
+	flags.StringVar(&o.usagePath, "usage", "", "usage `FILE` to judge the set on (default: any beside the bucket file)")
 	flags.Var((*count)(&o.maxGraphs), "max-graphs", "fail above this many graphs")
 	flags.Float64Var(&o.maxPadding, "max-padding", 0, "fail above this `PERCENT` of padding")
-	addSlowdownFlag(cmd, &o.maxSlowdown)
-	addOriginFlags(cmd, &o.origin)
-	addCostFlag(cmd)
+	addSlowdownFlag(cmd, &o.settings.Criteria)
+	addSettingsFlags(cmd, &o.settings)
 	addJSONFlag(cmd)
 	return cmd
 }
 
-func addSlowdownFlag(cmd *cobra.Command, bound *float64) {
-	cmd.Flags().Float64Var(bound, "max-slowdown", bucketing.DefaultMaxSlowdown, "most `TIMES` that any shape may cost against the default set")
-}
-
-// load reads the file under the limits that run would find for the same engine command.
-func (o *checkOptions) load(cmd *cobra.Command, path string, command []string) (input, error) {
-	if len(command) == 0 {
-		return loadInput(cmd, o.origin, path, o.usage)
-	}
-	file, err := configfiles.ReadFile(path)
-	if err != nil {
-		return input{}, err
-	}
-	// The file knows the engine better than this machine, which is seldom the server.
-	line := cmdline.Command{Args: command, Env: os.Environ()}
-	name, limits, err := known.Expect(o.origin.Engine, file.Or(impliedBy(path)).Engine, line, file.Limits)
-	if err != nil {
-		return input{}, err
-	}
-	running := o.origin.Or(configfiles.Origin{Engine: name, Limits: limits})
-	in, err := loadInput(cmd, running, path, o.usage)
-	if err == nil && in.origin.Limits != running.Limits { // the file's modes are not the engine's
-		in.rules, err = newRules(cmd, running)
-	}
-	return in, err
-}
-
-func (o *checkOptions) run(cmd *cobra.Command, path string, command []string) error {
-	if !(o.maxSlowdown >= 1 && o.maxPadding >= 0) {
-		return errors.New("--max-slowdown must be 1 or more, and --max-padding 0 or more")
-	}
-	in, err := o.load(cmd, path, command)
+func (o *checkOptions) run(cmd *cobra.Command, path string) error {
+	subject, err := openSubject(cmd, o.settings, path, o.usagePath)
 	if err != nil {
 		return err
 	}
-	limitsPadding := cmd.Flags().Changed("max-padding")
-	if limitsPadding && in.recording.Usage.Steps() == 0 {
-		return errors.New("--max-padding needs traffic to measure: give --usage")
+	thresholds := review.Thresholds{MaxGraphs: o.maxGraphs}
+	if cmd.Flags().Changed("max-padding") {
+		thresholds.MaxPaddingPct = &o.maxPadding
 	}
-	if text, _ := os.ReadFile(path); impliedBy(path).Engine == in.rules.Engine() && (!utf8.Valid(text) || bytes.HasPrefix(text, []byte("\ufeff"))) {
-		log := newLogger(cmd)
-		log.Warn().Msgf("given %s directly, the engine crashes on its encoding: load it through run, or rewrite it with convert", path)
-	}
-	cost, err := loadCost(cmd, in.rules.Limits())
+	verdict := subject.Assess()
+	missed, err := verdict.Missed(thresholds)
 	if err != nil {
 		return err
 	}
-
-	result := checkResult{comparison: compareWithDefault(in.rules, cost, in.file.Buckets, in.recording.Usage, path), Failures: []string{}, planned: in.file.Planned}
-	result.Safe = result.Safety.Safe(o.maxSlowdown)
-	for _, test := range []struct {
-		failed bool
-		why    string
-	}{
-		{!result.Covered, "some shapes have no bucket"},
-		{len(result.Problems) > 0, "the engine cannot use every bucket as it is"},
-		{!bucketing.Safety{Covered: true, WorstSlowdown: result.WorstSlowdown}.Safe(o.maxSlowdown), fmt.Sprintf("%v runs %.2f times slower than on the default set; the bound is %g", result.Slowest, result.WorstSlowdown, o.maxSlowdown)},
-		{o.maxGraphs > 0 && result.Graphs > o.maxGraphs, fmt.Sprintf("%d graphs are more than %d", result.Graphs, o.maxGraphs)},
-		{limitsPadding && result.PaddingPct > o.maxPadding, fmt.Sprintf("%.2f%% of padding is more than %g%%", result.PaddingPct, o.maxPadding)},
-	} {
-		if test.failed {
-			result.Failures = append(result.Failures, test.why)
-		}
+	result := checkResult{
+		Verdict:    verdict,
+		EngineArgs: subject.EngineArgs(path),
+		Failures:   append(verdict.Failures, missed...),
 	}
-	if err := printResult(cmd, result, result.writeText); err != nil || len(result.Failures) == 0 {
+	if !verdict.Safe {
+		result.Remedy = subject.Remedy()
+	}
+	if err := printResult(cmd, result, result.writeText); err != nil {
 		return err
 	}
-	return exitNegative
+	if len(result.Failures) > 0 {
+		return exitNegative
+	}
+	return nil
 }
 
 func (r checkResult) writeText(w io.Writer) {
-	r.writeTable(w, "file")
-	fmt.Fprintf(w, "\nCost model: %s\n", oneLine(r.Cost))
+	writeVerdict(w, "file", r.Verdict)
+	writeGrounds(w, r.Verdict)
 	writeList(w, "Shapes without a bucket", r.Uncovered)
 	writeList(w, "Buckets that the engine cannot use as they are", r.Problems)
 	writeList(w, "Buckets that are warmed though no step needs them", r.Unreachable)
@@ -143,10 +101,8 @@ func (r checkResult) writeText(w io.Writer) {
 		fmt.Fprintln(w, "FAIL:", failure)
 	}
 	switch {
-	case !r.Safe && r.planned && r.Covered && len(r.Problems) == 0:
-		fmt.Fprintln(w, "The set is unsafe by this cost model and bound. If plan had --cost or --max-slowdown, give check the same.")
 	case !r.Safe:
-		fmt.Fprintln(w, "The set is unsafe. plan makes a safe one from usage or a trace.")
+		fmt.Fprintf(w, "The set is unsafe. %s\n  %s\n", r.Remedy.Advice, oneLine(r.Remedy.Command))
 	case len(r.Failures) == 0:
 		fmt.Fprintln(w, "The set is safe.")
 	}

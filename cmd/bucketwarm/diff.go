@@ -3,37 +3,33 @@ package main
 import (
 	"fmt"
 	"io"
+	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 )
 
-type diffResult struct {
-	Same    bool                 `json:"same"`
-	Changes []bucketing.Change   `json:"changes"`
-	Prefill bucketing.Difference `json:"prefill"`
-	Decode  bucketing.Difference `json:"decode"`
-	// The rest is there only with --usage.
-	Before *diffEffect `json:"before,omitzero"`
-	After  *diffEffect `json:"after,omitzero"`
-	Cost   string      `json:"cost_model,omitzero"`
+type diffOptions struct {
+	settings  review.Settings
+	usagePath string
+	markdown  bool
 }
 
-// diffEffect is how one of the files serves the usage.
-type diffEffect struct {
-	bucketing.Evaluation
-	Covered       bool    `json:"covered"`
-	WorstSlowdown float64 `json:"worst_slowdown"`
+type diffResult struct {
+	review.Difference
+	// The rest is there only with --usage. Cost is that of After.
+	Before *review.Verdict `json:"before,omitzero"`
+	After  *review.Verdict `json:"after,omitzero"`
+	Cost   string          `json:"cost_model,omitzero"`
+
+	beforeName, afterName string
 }
 
 func newDiffCommand() *cobra.Command {
-	var flags configfiles.Origin
-	var usagePath string
-	var markdown bool
+	var o diffOptions
 	cmd := &cobra.Command{
 		Use:   "diff A B",
 		Short: "Compare two bucket files of any format",
@@ -44,111 +40,91 @@ Exits 0 if the files are the same, 1 if they differ, and 2 on trouble.`,
 		Example: `  bucketwarm diff old.yaml new.txt
   bucketwarm diff old.yaml new.yaml --usage new.usage.csv --markdown   # for a pull request`,
 		Args: cobra.ExactArgs(2),
-		RunE: func(cmd *cobra.Command, paths []string) error {
-			result, err := compareFiles(cmd, flags, [2]string(paths), usagePath)
-			if err != nil {
-				return err
-			}
-			write := result.writeText
-			if markdown {
-				write = result.writeMarkdown
-			}
-			if err := printResult(cmd, result, func(w io.Writer) { write(w, paths[0], paths[1]) }); err != nil || result.Same {
-				return err
-			}
-			return exitNegative
-		},
+		RunE: func(cmd *cobra.Command, paths []string) error { return o.run(cmd, paths[0], paths[1]) },
 	}
-	cmd.Flags().StringVar(&usagePath, "usage", "", "usage `FILE` to judge both sets on")
-	cmd.Flags().BoolVar(&markdown, "markdown", false, "print Markdown")
-	addCostFlag(cmd)
-	addOriginFlags(cmd, &flags)
+	cmd.Flags().StringVar(&o.usagePath, "usage", "", "usage `FILE` to judge both sets on")
+	cmd.Flags().BoolVar(&o.markdown, "markdown", false, "print Markdown")
+	addSettingsFlags(cmd, &o.settings)
 	addJSONFlag(cmd)
 	cmd.MarkFlagsMutuallyExclusive("json", "markdown")
 	return cmd
 }
 
-func compareFiles(cmd *cobra.Command, flags configfiles.Origin, paths [2]string, usagePath string) (diffResult, error) {
-	pair, err := readPair(cmd, flags, paths, usagePath)
+func (o *diffOptions) run(cmd *cobra.Command, beforePath, afterPath string) error {
+	pair, err := review.ReadPair(beforePath, afterPath, o.usagePath)
 	if err != nil {
-		return diffResult{}, err
+		return err
 	}
-	a, b := pair[0].file, pair[1].file
-	result := diffResult{
-		Changes: append([]bucketing.Change{}, a.Changes(b)...),
-		Prefill: bucketing.Diff(a.Buckets.Phase(bucketing.Prefill), b.Buckets.Phase(bucketing.Prefill)),
-		Decode:  bucketing.Diff(a.Buckets.Phase(bucketing.Decode), b.Buckets.Phase(bucketing.Decode)),
+	result := diffResult{beforeName: beforePath, afterName: afterPath}
+	result.Difference, err = o.settings.Diff(pair)
+	if err != nil {
+		return err
 	}
-	result.Same = len(result.Changes) == 0 && result.Prefill.Empty() && result.Decode.Empty()
-	if usagePath == "" {
-		return result, nil
-	}
-	if err := resolvePair(cmd, &pair); err != nil {
-		return diffResult{}, err
-	}
-	for i, effect := range []**diffEffect{&result.Before, &result.After} {
-		in := pair[i]
-		cost, err := loadCost(cmd, in.rules.Limits())
+	if o.usagePath != "" {
+		subjects, err := resolvePair(cmd, o.settings, pair)
 		if err != nil {
-			return diffResult{}, err
+			return err
 		}
-		safety := bucketing.Check(in.rules, cost, in.file.Buckets)
-		*effect = &diffEffect{bucketing.Evaluate(in.rules, cost, in.file.Buckets, in.recording.Usage), safety.Covered, safety.WorstSlowdown}
-		result.Cost = cost.Name
+		result.Before = new(subjects[0].Assess())
+		result.After = new(subjects[1].Assess())
+		result.Cost = result.After.Cost
 	}
-	return result, nil
+
+	write := result.writeText
+	if o.markdown {
+		write = result.writeMarkdown
+	}
+	if err := printResult(cmd, result, write); err != nil {
+		return err
+	}
+	if !result.Same {
+		return exitNegative
+	}
+	return nil
 }
 
-// bucketRows lists each added or removed bucket: a sign, its name and, with usage, its traffic.
-func (r diffResult) bucketRows(d bucketing.Difference) (rows [][]string) {
-	add := func(sign string, buckets bucketing.Set, effect *diffEffect) {
-		steps := map[bucketing.Shape]int64{}
-		if effect != nil {
-			for _, load := range effect.Buckets {
-				steps[load.Bucket] = load.Steps
-			}
+func (r diffResult) writeText(w io.Writer) {
+	if r.Same {
+		fmt.Fprintln(w, r.sameLine())
+	}
+	for _, phase := range r.phases() {
+		fmt.Fprintln(w, phase.title)
+		for _, line := range phase.lines {
+			fmt.Fprintln(w, "  "+line)
 		}
-		for _, bucket := range buckets {
-			row := []string{sign + " " + bucket.String()}
-			if effect != nil {
-				row = append(row, "steps: "+effect.share(steps[bucket]))
-			}
-			rows = append(rows, row)
+	}
+	if rows := r.summary(); rows != nil {
+		fmt.Fprintf(w, "\n\t%s\t%s\n", oneLine(r.beforeName), oneLine(r.afterName))
+		for _, row := range rows {
+			fmt.Fprintf(w, "%s\t%s\t%s\n", row.Name, oneLine(row.Before), oneLine(row.After))
 		}
 	}
-	add("-", d.Removed, r.Before)
-	add("+", d.Added, r.After)
-	return rows
+	if r.After != nil {
+		fmt.Fprintln(w)
+	}
+	for _, sentence := range r.grounds() {
+		fmt.Fprintln(w, oneLine(sentence))
+	}
 }
 
-func (e *diffEffect) share(steps int64) string {
-	return fmt.Sprintf("%d (%.1f%%)", steps, 100*float64(steps)/float64(max(1, e.Steps)))
-}
-
-// summaryRows lists what changed as a name, the value before and the value after.
-func (r diffResult) summaryRows() (rows [][]string) {
-	for _, change := range r.Changes {
-		rows = append(rows, []string{change.Name, oneLine(change.Before), oneLine(change.After)})
+func (r diffResult) writeMarkdown(w io.Writer) {
+	fmt.Fprintf(w, "### %s → %s\n", markdownText(r.beforeName), markdownText(r.afterName))
+	if r.Same {
+		fmt.Fprintf(w, "\n%s\n", r.sameLine())
 	}
-	if r.Before == nil {
-		return rows
+	if rows := r.summary(); rows != nil {
+		fmt.Fprint(w, "\n| | before | after |\n|---|---|---|\n")
+		for _, row := range rows {
+			fmt.Fprintf(w, "| %s | %s | %s |\n", row.Name, markdownText(row.Before), markdownText(row.After))
+		}
 	}
-	add := func(name string, value func(*diffEffect) string) {
-		rows = append(rows, []string{name, value(r.Before), value(r.After)})
+	if r.After != nil {
+		fmt.Fprintf(w, "\n%s\n", markdownText(strings.Join(r.grounds(), " ")))
 	}
-	add("graphs", func(e *diffEffect) string { return fmt.Sprint(e.Graphs) })
-	add("padding", func(e *diffEffect) string { return fmt.Sprintf("%.1f%%", e.PaddingPct) })
-	add("steps without a bucket", func(e *diffEffect) string { return e.share(e.Misses) })
-	add("every shape covered", func(e *diffEffect) string { return yesOrNo(e.Covered) })
-	add("worst slowdown", func(e *diffEffect) string { return fmt.Sprintf("%.2fx", e.WorstSlowdown) })
-	return rows
-}
-
-// phases yields each phase's difference with a line that sums it up.
-func (r diffResult) phases(yield func(string, bucketing.Difference) bool) {
-	for phase, d := range []bucketing.Difference{bucketing.Prefill: r.Prefill, bucketing.Decode: r.Decode} {
-		if r.Same || !yield(fmt.Sprintf("%v: %d removed, %d added, %d kept", bucketing.Phase(phase), len(d.Removed), len(d.Added), d.Kept), d) {
-			return
+	for _, phase := range r.phases() {
+		fmt.Fprintf(w, "\n**%s**\n", phase.title)
+		if phase.lines != nil {
+			fmt.Fprintf(w, "\n```diff\n%s\n```\n", strings.Join(phase.lines, "\n"))
 		}
 	}
 }
@@ -157,67 +133,76 @@ func (r diffResult) sameLine() string {
 	return fmt.Sprintf("The files have the same %d buckets.", r.Prefill.Kept+r.Decode.Kept)
 }
 
-func (r diffResult) basisLine() string {
-	return fmt.Sprintf("On %d steps. Padding is time above the unpadded shapes, by the cost model: %s.", r.Before.Steps, oneLine(r.Cost))
+// phaseDiff is the difference in one phase: a title that sums it up, and a line for each bucket.
+type phaseDiff struct {
+	title string
+	lines []string
 }
 
-func (r diffResult) writeText(w io.Writer, a, b string) {
+func (r diffResult) phases() []phaseDiff {
 	if r.Same {
-		fmt.Fprintln(w, r.sameLine())
+		return nil
 	}
-	for title, d := range r.phases {
-		fmt.Fprintln(w, title)
-		for _, row := range r.bucketRows(d) {
-			fmt.Fprintln(w, "  "+strings.Join(row, "\t"))
+	describe := func(phase bucketing.Phase, d bucketing.Difference) phaseDiff {
+		return phaseDiff{
+			title: fmt.Sprintf("%v: %d removed, %d added, %d kept", phase, len(d.Removed), len(d.Added), d.Kept),
+			lines: append(bucketLines("-", d.Removed, r.Before), bucketLines("+", d.Added, r.After)...),
 		}
 	}
-	if rows := r.summaryRows(); rows != nil {
-		fmt.Fprintf(w, "\n\t%s\t%s\n", oneLine(a), oneLine(b))
-		for _, row := range rows {
-			fmt.Fprintln(w, strings.Join(row, "\t"))
-		}
-	}
-	if r.Before != nil {
-		fmt.Fprintf(w, "\n%s\n", r.basisLine())
-	}
+	return []phaseDiff{describe(bucketing.Prefill, r.Prefill), describe(bucketing.Decode, r.Decode)}
 }
 
-func (r diffResult) writeMarkdown(w io.Writer, a, b string) {
-	fmt.Fprintf(w, "### %s → %s\n", markdownText(a), markdownText(b))
-	if r.Same {
-		fmt.Fprintf(w, "\n%s\n", r.sameLine())
-	}
-	if rows := r.summaryRows(); rows != nil {
-		fmt.Fprint(w, "\n| | before | after |\n|---|---|---|\n")
-		for _, row := range rows {
-			fmt.Fprintf(w, "| %s | %s | %s |\n", row[0], markdownText(row[1]), markdownText(row[2]))
+// bucketLines gives each bucket a sign, and the steps that it draws if verdict, which may be nil,
+// knows them.
+func bucketLines(sign string, buckets bucketing.Set, verdict *review.Verdict) []string {
+	var lines []string
+	for _, bucket := range buckets {
+		line := sign + " " + bucket.String()
+		if verdict != nil && verdict.HasTraffic() {
+			line += "\tsteps: " + shareOfSteps(verdict.StepsIn(bucket), verdict)
 		}
+		lines = append(lines, line)
 	}
-	if r.Before != nil {
-		fmt.Fprintf(w, "\n%s\n", markdownText(r.basisLine()))
-	}
-	for title, d := range r.phases {
-		if fmt.Fprintf(w, "\n**%s**\n", title); d.Empty() {
-			continue
-		}
-		fmt.Fprint(w, "\n```diff\n")
-		for _, row := range r.bucketRows(d) {
-			fmt.Fprintln(w, strings.Join(row, "\t"))
-		}
-		fmt.Fprintln(w, "```")
-	}
+	return lines
 }
 
-// oneLine keeps a name from a file from breaking a table or driving a terminal.
-func oneLine(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
-			return ' '
-		}
-		return r
-	}, text)
+func shareOfSteps(steps int64, verdict *review.Verdict) string {
+	return fmt.Sprintf("%d (%.1f%%)", steps, 100*float64(steps)/float64(verdict.Steps))
 }
 
+// summary lists the settings that changed and, with usage, the figures of both sets.
+func (r diffResult) summary() []bucketing.Change {
+	rows := append([]bucketing.Change(nil), r.Changes...)
+	if r.After == nil {
+		return rows
+	}
+	add := func(name string, value func(*review.Verdict) string) {
+		rows = append(rows, bucketing.Change{Name: name, Before: value(r.Before), After: value(r.After)})
+	}
+	add("graphs", func(v *review.Verdict) string { return strconv.Itoa(v.Graphs) })
+	if r.Before.HasTraffic() && r.After.HasTraffic() {
+		add("padding", func(v *review.Verdict) string { return fmt.Sprintf("%.1f%%", v.PaddingPct) })
+		add("steps without a bucket", func(v *review.Verdict) string { return shareOfSteps(v.Misses, v) })
+	}
+	add("every shape covered", func(v *review.Verdict) string { return yesOrNo(v.Covered) })
+	add("worst slowdown", func(v *review.Verdict) string { return fmt.Sprintf("%.2fx", v.WorstSlowdown) })
+	add("safe", func(v *review.Verdict) string { return yesOrNo(v.Safe) })
+	return rows
+}
+
+// grounds says what the figures of the summary rest on.
+func (r diffResult) grounds() []string {
+	if r.After == nil {
+		return nil
+	}
+	traffic := fmt.Sprintf("On %d steps. Padding is time above the unpadded shapes.", r.After.Steps)
+	if !r.Before.HasTraffic() || !r.After.HasTraffic() {
+		traffic = "No step of the usage applies to both sets, so their padding is unknown."
+	}
+	return append([]string{traffic}, r.After.GroundsBeside(*r.Before)...)
+}
+
+// markdownText keeps a name from a file from being read as markup.
 func markdownText(text string) string {
 	var escaped strings.Builder
 	for _, r := range oneLine(text) {

@@ -2,16 +2,38 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
+	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
+
+// addSettingsFlags binds the flags of [addOriginFlags] and --cost to settings, for [openSubject].
+func addSettingsFlags(cmd *cobra.Command, settings *review.Settings) {
+	addOriginFlags(cmd, &settings.Origin)
+	cmd.Flags().StringVar(&settings.CostPath, "cost", "",
+		"cost `FILE`, as fit writes it (default: the plan's own cost, or one fitted to the recorded times)")
+}
+
+// addOriginFlags binds --engine, --engine-version and the LIMITS flags to origin.
+func addOriginFlags(cmd *cobra.Command, origin *configfiles.Origin) {
+	addEngineFlag(cmd, &origin.Engine)
+	cmd.Flags().StringVar(&origin.EngineVersion, "engine-version", "",
+		"`RELEASE` whose default set to assume, such as 0.26 or main (default: the file's, or the newest)")
+	addLimitFlags(cmd, &origin.Limits)
+}
+
+// addEngineFlag binds --engine to name.
+func addEngineFlag(cmd *cobra.Command, name *string) {
+	cmd.Flags().Var((*engineName)(name), "engine", "one of "+strings.Join(known.Names(), ", "))
+	offerChoices(cmd, "engine", known.Names()...)
+}
 
 // addLimitFlags binds the LIMITS flags to limits. One that is not given stays zero, for
 // [bucketing.Limits.Or] to fill in.
@@ -19,14 +41,37 @@ func addLimitFlags(cmd *cobra.Command, limits *bucketing.Limits) {
 	for _, field := range limits.Fields() {
 		cmd.Flags().Var((*count)(field.Value), flagName(field.Name), field.Help)
 	}
-	cmd.Flags().BoolVar(&limits.ContiguousPA, "contiguous-pa", false, "vllm-gaudi runs with VLLM_CONTIGUOUS_PA=true")
+	cmd.Flags().BoolVar(&limits.ContiguousPA, "contiguous-pa", false, "the engine runs with VLLM_CONTIGUOUS_PA=true")
+	cmd.Flags().StringVar((*string)(&limits.GraphMode), "graph-mode", "",
+		"`MODE` of an engine that captures graphs, if not the usual one: mixed or decode-only")
+	offerChoices(cmd, "graph-mode", string(bucketing.MixedGraphs), string(bucketing.DecodeGraphs))
 }
 
-// addEngineFlag binds --engine to name.
-func addEngineFlag(cmd *cobra.Command, name *string) {
-	cmd.Flags().Var((*engineName)(name), "engine", "one of "+strings.Join(known.Names(), ", "))
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("engine", cobra.FixedCompletions(known.Names(), cobra.ShellCompDirectiveNoFileComp)))
+// addSlowdownFlag binds --max-slowdown to criteria. It stays zero unless it is given.
+func addSlowdownFlag(cmd *cobra.Command, criteria *bucketing.Criteria) {
+	cmd.Flags().Var((*slowdown)(&criteria.MaxSlowdown), "max-slowdown",
+		"most times that any shape may cost against the default set (default: the plan's own bound, or 1.5)")
 }
+
+// addBudgetFlags binds --prefer, --max-graphs, --max-warmup and --max-memory to options.
+func addBudgetFlags(cmd *cobra.Command, options *plan.Options) {
+	flags := cmd.Flags()
+	flags.Var((*preference)(&options.Prefer), "prefer",
+		"start, for the fewest graphs that are no slower (the default), or latency, for as many as pay")
+	offerChoices(cmd, "prefer", string(plan.PreferStart), string(plan.PreferLatency))
+	flags.Var((*graphBudget)(&options.MaxGraphs), "max-graphs", "the fastest set of at most this many graphs")
+	flags.Var((*seconds)(&options.MaxWarmup), "max-warmup", "the fastest set that warms in this long, as in 5m")
+	flags.Var((*byteSize)(&options.MaxMemoryBytes), "max-memory", "the fastest set whose graphs fit this, as in 2GiB")
+}
+
+// offerChoices lets a shell complete the value of a flag.
+func offerChoices(cmd *cobra.Command, flag string, choices ...string) {
+	complete := cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag, complete))
+}
+
+// flagName is the flag for a key in a file.
+func flagName(key string) string { return strings.ReplaceAll(key, "_", "-") }
 
 // engineName is a flag for an engine. A misspelt one would otherwise be written to files.
 type engineName string
@@ -35,14 +80,12 @@ func (e *engineName) String() string { return string(*e) }
 func (*engineName) Type() string     { return "NAME" }
 
 func (e *engineName) Set(text string) error {
-	if text != "" && !slices.Contains(known.Names(), text) {
-		return fmt.Errorf("unknown engine %q: want one of %s", text, strings.Join(known.Names(), ", "))
+	if _, err := known.Find(text); err != nil && text != "" {
+		return err
 	}
 	*e = engineName(text)
 	return nil
 }
-
-func flagName(key string) string { return strings.ReplaceAll(key, "_", "-") }
 
 // count is a flag for a whole number that is not negative. It is always decimal, where the flag
 // package's own integers read 010 as 8.
@@ -58,4 +101,48 @@ func (c *count) Set(text string) error {
 	}
 	*c = count(n)
 	return nil
+}
+
+var errZeroBudget = errors.New("no set fits a budget of 0: give a larger one, or leave the flag out")
+
+// graphBudget is a [count] that refuses 0, which the planner would take for no budget.
+type graphBudget count
+
+func (g *graphBudget) String() string { return (*count)(g).String() }
+func (*graphBudget) Type() string     { return "N" }
+
+func (g *graphBudget) Set(text string) error {
+	err := (*count)(g).Set(text)
+	if err == nil && *g == 0 {
+		return errZeroBudget
+	}
+	return err
+}
+
+// slowdown is a flag for the bound of [bucketing.Criteria].
+type slowdown float64
+
+func (s *slowdown) String() string { return strconv.FormatFloat(float64(*s), 'g', -1, 64) }
+func (*slowdown) Type() string     { return "TIMES" }
+
+func (s *slowdown) Set(text string) error {
+	times, err := strconv.ParseFloat(text, 64)
+	if err != nil || !(times >= 1) {
+		return errors.New("want a number, 1 or more")
+	}
+	// A file and JSON can hold only finite numbers.
+	*s = slowdown(min(times, 1e9))
+	return nil
+}
+
+// preference is a flag for a [plan.Preference].
+type preference plan.Preference
+
+func (p *preference) String() string { return string(*p) }
+func (*preference) Type() string     { return "GOAL" }
+
+func (p *preference) Set(text string) error {
+	parsed, err := plan.ParsePreference(text)
+	*p = preference(parsed)
+	return err
 }

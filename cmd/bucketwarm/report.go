@@ -1,16 +1,17 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/report"
@@ -22,7 +23,7 @@ type reportResult struct {
 }
 
 func newReportCommand() *cobra.Command {
-	var flags configfiles.Origin
+	var flags review.Settings
 	var usagePath, output string
 	cmd := &cobra.Command{
 		Use:   "report FILE... [-o report.html]",
@@ -68,8 +69,7 @@ bucket file that has one.`,
 	}
 	cmd.Flags().StringVarP(&output, "output", "o", "report.html", "`FILE` to write, or - for standard output")
 	cmd.Flags().StringVar(&usagePath, "usage", "", "usage `FILE` with the traffic to draw")
-	addCostFlag(cmd)
-	addOriginFlags(cmd, &flags)
+	addSettingsFlags(cmd, &flags)
 	addJSONFlag(cmd)
 	return cmd
 }
@@ -83,40 +83,31 @@ func reportSources(cmd *cobra.Command, paths []string, usagePath string) []strin
 	return sources
 }
 
-func reportSets(cmd *cobra.Command, flags configfiles.Origin, paths []string, usagePath string) ([]report.Set, error) {
-	inputs, err := reportInputs(cmd, flags, paths, usagePath)
+func reportSets(cmd *cobra.Command, settings review.Settings, paths []string, usagePath string) ([]report.Set, error) {
+	subjects, err := reportSubjects(cmd, settings, paths, usagePath)
 	if err != nil {
 		return nil, err
 	}
 	var sets []report.Set
-	for i, in := range inputs {
-		cost, err := loadCost(cmd, in.rules.Limits())
-		if err != nil {
-			return nil, err
-		}
-		sets = append(sets, report.Set{Name: shortName(paths[i], paths), File: in.file, Rules: in.rules, Cost: cost, Usage: in.recording.Usage})
+	for i, s := range subjects {
+		sets = append(sets, report.Set{Name: shortName(paths[i], paths), File: s.File, Rules: s.Rules, Cost: s.Criteria.Cost, Usage: s.Usage()})
 	}
 	return sets, nil
 }
 
-func reportInputs(cmd *cobra.Command, flags configfiles.Origin, paths []string, usagePath string) ([]input, error) {
+func reportSubjects(cmd *cobra.Command, settings review.Settings, paths []string, usagePath string) ([]review.Subject, error) {
 	switch len(paths) {
 	case 0:
 		return nil, nil
 	case 1:
-		in, err := loadInput(cmd, flags, paths[0], usagePath)
-		return []input{in}, err
+		subject, err := openSubject(cmd, settings, paths[0], usagePath)
+		return []review.Subject{subject}, err
 	case 2:
-		for _, path := range slices.Backward(paths) {
-			if _, err := os.Stat(configfiles.UsagePath(path)); usagePath == "" && err == nil {
-				usagePath = configfiles.UsagePath(path)
-			}
+		pair, err := review.ReadPair(paths[0], paths[1], cmp.Or(usagePath, review.UsageBeside(paths...)))
+		if err != nil {
+			return nil, err
 		}
-		pair, err := readPair(cmd, flags, [2]string(paths), usagePath)
-		if err == nil {
-			err = resolvePair(cmd, &pair)
-		}
-		return pair[:], err
+		return resolvePair(cmd, settings, pair)
 	}
 	return nil, errors.New("a report takes at most two bucket files; give usage with --usage")
 }

@@ -1,0 +1,86 @@
+package review
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
+	"github.com/bucketwarm/bucketwarm/configfiles"
+)
+
+// resolveCriteria sets the Criteria and the PlanCriteria of subject, whose Rules are set.
+func (s Settings) resolveCriteria(subject *Subject, peer Inputs) error {
+	bound := cmp.Or(s.Criteria.MaxSlowdown, subject.File.Criteria.MaxSlowdown)
+	if bound != 0 && !(bound >= 1) {
+		return fmt.Errorf("the bound on slowdown is %v, and must be 1 or more", bound)
+	}
+	judging, planning, err := s.costs(*subject, peer)
+	if err != nil {
+		return err
+	}
+	subject.Criteria = bucketing.Criteria{Cost: judging, MaxSlowdown: bound}.For(subject.Rules)
+	subject.PlanCriteria = bucketing.Criteria{Cost: planning, MaxSlowdown: bound}.For(subject.Rules)
+	return nil
+}
+
+// costs returns the cost to judge the file by, and the one to make a new plan by.
+func (s Settings) costs(subject Subject, peer Inputs) (judging, planning *bucketing.CostModel, err error) {
+	blockSize := subject.Rules.Limits().BlockSize
+	if s.Criteria.Cost != nil {
+		return s.Criteria.Cost, s.Criteria.Cost, nil
+	}
+	if s.CostPath != "" {
+		given, err := configfiles.ReadCost(s.CostPath, blockSize)
+		return given, given, err
+	}
+
+	stored := subject.File.Criteria.Cost
+	if stored == nil && !subject.File.Planned {
+		stored = peer.File.Criteria.Cost
+	}
+	// Times that are too few to fit still give the cost that holds for every plausible device.
+	fitted := costfit.FromTimes(subject.times(), blockSize)
+	reference := bucketing.ReferenceCost(blockSize)
+	measured := len(fitted.Measured) > 0
+	if measured || stored == nil {
+		planning = withWarmupOf(fitted, stored)
+	} else {
+		planning = withWarmupOf(stored, fitted)
+	}
+
+	// A file that bucketwarm made safe, and that states no cost, was made by the reference cost.
+	switch {
+	case stored != nil:
+		judging = stored
+	case subject.File.Planned, subject.File.ForSafety != nil && !measured:
+		judging = reference
+	default:
+		judging = fitted
+	}
+	return withWarmupOf(judging, fitted), planning, nil
+}
+
+// times are those of the recording, unless they were taken on another engine.
+func (s Subject) times() bucketing.Times {
+	if s.Recording.Engine != "" && s.Recording.Engine != s.Rules.Engine() {
+		return nil
+	}
+	return s.Recording.Times
+}
+
+// withWarmupOf returns cost, with the compile times and graph memory of other where it has none of
+// its own. They have no part in a verdict, so they may come from wherever they are known.
+func withWarmupOf(cost, other *bucketing.CostModel) *bucketing.CostModel {
+	if other == nil {
+		return cost
+	}
+	filled := *cost
+	if !filled.Compile.Known() {
+		filled.Compile = other.Compile
+	}
+	if !filled.Memory.Known() {
+		filled.Memory = other.Memory
+	}
+	return &filled
+}

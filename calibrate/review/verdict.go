@@ -1,0 +1,138 @@
+package review
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+)
+
+// Verdict is the [bucketing.Assessment] of a set, beside that of the engine's own list, with what
+// both were judged by.
+type Verdict struct {
+	bucketing.Assessment
+	Default bucketing.Assessment `json:"default"`
+	// LatencyPct is the modelled change in mean request latency against the own list. It is nil if
+	// there is no usage.
+	LatencyPct *float64 `json:"forecast_latency_pct,omitzero"`
+
+	Engine string           `json:"engine"`
+	Limits bucketing.Limits `json:"limits"`
+	// Estimate is [bucketing.Traits.Estimate]: the release that the own list was estimated for.
+	Estimate    string  `json:"default_estimated_for,omitzero"`
+	Cost        string  `json:"cost_model"`
+	CostBasis   Basis   `json:"cost_basis"`
+	MaxSlowdown float64 `json:"max_slowdown"`
+}
+
+// Basis says how much of a cost is known.
+type Basis string
+
+const (
+	// OneModel means that one cost model is trusted for every shape.
+	OneModel Basis = "model"
+	// Measured means that some buckets were timed, and that any plausible cost may hold elsewhere.
+	Measured Basis = "measured"
+	// Unmeasured means that nothing was timed, so any plausible cost may hold.
+	Unmeasured Basis = "unmeasured"
+)
+
+func basisOf(cost *bucketing.CostModel) Basis {
+	switch {
+	case !cost.Assumed:
+		return OneModel
+	case len(cost.Measured) > 0:
+		return Measured
+	}
+	return Unmeasured
+}
+
+// Assess judges the file by its Criteria, on its usage if it has any.
+func (s Subject) Assess() Verdict {
+	usage := s.Usage()
+	verdict := Verdict{
+		Assessment:  bucketing.Assess(s.Rules, s.File.Buckets, usage, s.Criteria),
+		Default:     bucketing.Assess(s.Rules, s.Rules.Default(), usage, s.Criteria),
+		Engine:      s.Rules.Engine(),
+		Limits:      s.Rules.Limits(),
+		Estimate:    bucketing.TraitsOf(s.Rules).Estimate,
+		Cost:        s.Criteria.Cost.Name,
+		CostBasis:   basisOf(s.Criteria.Cost),
+		MaxSlowdown: s.Criteria.MaxSlowdown,
+	}
+	if verdict.HasTraffic() {
+		verdict.LatencyPct = new(plan.Forecast(s.Rules, usage, s.Criteria, s.File.Buckets, s.Rules.Default()))
+	}
+	return verdict
+}
+
+// HasTraffic reports whether the set was judged on any step. If not, its padding is unknown.
+func (v Verdict) HasTraffic() bool { return v.Steps > v.OutsideLimits }
+
+// Grounds says, a sentence at a time, what the verdict rests on and what it leaves out.
+func (v Verdict) Grounds() []string {
+	grounds := []string{"Cost model: " + v.Cost + "."}
+	switch v.CostBasis {
+	case Measured:
+		grounds = append(grounds, "Step times were measured. Where no step ran, the bound is held against every plausible cost.")
+	case Unmeasured:
+		grounds = append(grounds, "No step times were measured, so the bound is held against every plausible cost.")
+	}
+	if v.Estimate != "" {
+		grounds = append(grounds, fmt.Sprintf("The default set is an estimate for %s %s: the engine has not reported its own "+
+			"under these limits.", v.Engine, v.Estimate))
+	}
+	if v.OutsideLimits > 0 {
+		grounds = append(grounds, fmt.Sprintf("%d of the %d recorded steps cannot run under these limits, and are left out.",
+			v.OutsideLimits, v.Steps))
+	}
+	return grounds
+}
+
+// GroundsBeside is [Verdict.Grounds] for a comparison with the verdict on an earlier set.
+func (v Verdict) GroundsBeside(earlier Verdict) []string {
+	grounds := v.Grounds()
+	if earlier.Cost != v.Cost {
+		grounds = append(grounds, "The earlier set is judged by its own cost model, so the times do not compare: "+
+			earlier.Cost+". Give --cost to judge both by one.")
+	}
+	return grounds
+}
+
+// StepsIn is the number of steps that run in bucket. It is 0 if the engine does not load it.
+func (v Verdict) StepsIn(bucket bucketing.Shape) int64 {
+	i, found := slices.BinarySearchFunc(v.Buckets, bucket, func(load bucketing.BucketLoad, bucket bucketing.Shape) int {
+		return load.Bucket.Compare(bucket)
+	})
+	if !found {
+		return 0
+	}
+	return v.Buckets[i].Steps
+}
+
+// Thresholds are what a set must keep to besides being safe.
+type Thresholds struct {
+	// MaxGraphs sets no threshold if it is zero, and MaxPaddingPct none if it is nil.
+	MaxGraphs     int
+	MaxPaddingPct *float64
+}
+
+// Missed says, a sentence at a time, which thresholds the set misses.
+func (v Verdict) Missed(thresholds Thresholds) ([]string, error) {
+	var missed []string
+	if thresholds.MaxGraphs > 0 && v.Graphs > thresholds.MaxGraphs {
+		missed = append(missed, fmt.Sprintf("%d graphs are more than %d", v.Graphs, thresholds.MaxGraphs))
+	}
+	switch most := thresholds.MaxPaddingPct; {
+	case most == nil:
+	case !(*most >= 0):
+		return nil, fmt.Errorf("the threshold of padding is %v, and must be 0 or more", *most)
+	case !v.HasTraffic():
+		return nil, errors.New("a threshold of padding needs traffic to measure: give --usage")
+	case v.PaddingPct > *most:
+		missed = append(missed, fmt.Sprintf("%.2f%% of padding is more than %g%%", v.PaddingPct, *most))
+	}
+	return missed, nil
+}
