@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
-	"reflect"
 	"slices"
 	"strings"
 
@@ -13,7 +13,6 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
-	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
 // Env is the configuration that environment variables give. ParseEnv(nil) has the defaults.
@@ -35,36 +34,17 @@ type Env struct {
 	NoCover bool
 	// SkipWarmup is VLLM_SKIP_WARMUP. It defaults to Calibrate.
 	SkipWarmup bool
-	// Defaults holds VLLM_BUCKETING_STRATEGY and the range overrides.
+	// Defaults holds the range overrides and the strategy, which is VLLM_BUCKETING_STRATEGY unless
+	// VLLM_EXPONENTIAL_BUCKETING is set.
 	Defaults bucketing.Defaults
 	// GraphReservedMem is VLLM_GRAPH_RESERVED_MEM: the share of the device's memory for graphs, 0.1 by default.
 	GraphReservedMem float64
 	// GraphPromptRatio is VLLM_GRAPH_PROMPT_RATIO: prefill's share of that, 0.3 by default.
 	GraphPromptRatio float64
 	// The values of VLLM_GRAPH_{PROMPT,DECODE}_STRATEGY, by default min_tokens and max_bs.
-	GraphPromptStrategy, GraphDecodeStrategy warmup.Strategy
+	GraphPromptStrategy, GraphDecodeStrategy bucketing.GraphOrder
 
 	overrides []override
-}
-
-// variables is the environment as text: envconfig's own numbers read 010 as 8.
-type variables struct {
-	Calibrate      string         `envconfig:"VLLM_HPU_CALIBRATE_BUCKETS"`
-	BucketPath     string         `envconfig:"VLLM_HPU_BUCKET_CFG"`
-	InstanceID     string         `envconfig:"VLLM_INSTANCE_ID"`
-	Strategy       string         `envconfig:"VLLM_BUCKETING_STRATEGY"`
-	SkipWarmup     string         `envconfig:"VLLM_SKIP_WARMUP"`
-	ReservedMem    string         `envconfig:"VLLM_GRAPH_RESERVED_MEM"`
-	PromptRatio    string         `envconfig:"VLLM_GRAPH_PROMPT_RATIO"`
-	PromptStrategy string         `envconfig:"VLLM_GRAPH_PROMPT_STRATEGY"`
-	DecodeStrategy string         `envconfig:"VLLM_GRAPH_DECODE_STRATEGY"`
-	Prompt         phaseVariables `envconfig:"VLLM_PROMPT"`
-	Decode         phaseVariables `envconfig:"VLLM_DECODE"`
-	Record         string         `envconfig:"BUCKETWARM_RECORD"`
-	Auto           string         `envconfig:"BUCKETWARM_AUTO"`
-	StateDir       string         `envconfig:"BUCKETWARM_STATE_DIR"`
-	PJRTPlugin     string         `envconfig:"BUCKETWARM_PJRT_PLUGIN"`
-	Cover          string         `envconfig:"BUCKETWARM_COVER"`
 }
 
 // ReadEnv reads the environment of this process. An empty variable counts as unset, and the error
@@ -74,86 +54,116 @@ func ReadEnv() (Env, error) {
 	if err := envconfig.Process("", &v); err != nil {
 		return Env{}, fmt.Errorf("read the environment: %w", err)
 	}
-	return v.parse()
+	return v.env()
 }
 
 // ParseEnv is [ReadEnv] for a list of NAME=value, in which the last of a name counts.
 func ParseEnv(environ []string) (Env, error) {
-	values := map[string]string{}
-	for _, entry := range environ {
-		name, value, _ := strings.Cut(entry, "=")
-		values[name] = value
-	}
 	var v variables
-	fill(reflect.ValueOf(&v).Elem(), "", values)
-	return v.parse()
-}
-
-// fill names fields as envconfig does, which can read only the process's own environment.
-func fill(spec reflect.Value, prefix string, values map[string]string) {
-	for field, value := range spec.Fields() {
-		name := prefix + cmp.Or(field.Tag.Get("envconfig"), strings.ToUpper(field.Name))
-		if value.Kind() == reflect.Struct {
-			fill(value, name+"_", values)
-		} else {
-			value.SetString(values[name])
+	byName := v.byName()
+	for _, entry := range environ {
+		name, text, _ := strings.Cut(entry, "=")
+		if field, known := byName[name]; known {
+			if err := field.Decode(text); err != nil {
+				return Env{}, err
+			}
 		}
 	}
+	return v.env()
 }
 
-func (v variables) parse() (Env, error) {
-	var faults []error
-	env := Env{BucketPath: v.BucketPath, RecordPath: v.Record, AutoDir: v.Auto, StateDir: cmp.Or(v.StateDir, os.TempDir()), PJRTPlugin: v.PJRTPlugin}
-	env.Calibrate = setting(&faults, "VLLM_HPU_CALIBRATE_BUCKETS", v.Calibrate, false, parseBool)
-	env.SkipWarmup = setting(&faults, "VLLM_SKIP_WARMUP", v.SkipWarmup, env.Calibrate, parseBool)
-	env.NoCover = !setting(&faults, "BUCKETWARM_COVER", v.Cover, true, parseBool)
-	env.GraphReservedMem = setting(&faults, "VLLM_GRAPH_RESERVED_MEM", v.ReservedMem, 0.1, parseShare)
-	env.GraphPromptRatio = setting(&faults, "VLLM_GRAPH_PROMPT_RATIO", v.PromptRatio, 0.3, parseShare)
-	env.GraphPromptStrategy = setting(&faults, "VLLM_GRAPH_PROMPT_STRATEGY", v.PromptStrategy, warmup.MinTokens, oneOf(warmup.MinTokens, warmup.MaxBatch))
-	env.GraphDecodeStrategy = setting(&faults, "VLLM_GRAPH_DECODE_STRATEGY", v.DecodeStrategy, warmup.MaxBatch, oneOf(warmup.MinTokens, warmup.MaxBatch))
-	env.Defaults.Strategy = setting(&faults, "VLLM_BUCKETING_STRATEGY", v.Strategy, "", oneOf(bucketing.Exponential, bucketing.Linear, bucketing.PaddingAware))
-	env.parseOverrides(&faults, v)
-	if env.Calibrate && env.BucketPath == "" {
-		env.BucketPath = "hpu-buckets-" + setting(&faults, "VLLM_INSTANCE_ID", v.InstanceID, "vllm-instance-"+NewRunID(), parseName) + ".yaml"
+// variables is what envconfig fills.
+type variables struct {
+	Calibrate      switchVariable   `envconfig:"VLLM_HPU_CALIBRATE_BUCKETS"`
+	BucketPath     textVariable     `envconfig:"VLLM_HPU_BUCKET_CFG"`
+	InstanceID     textVariable     `envconfig:"VLLM_INSTANCE_ID"`
+	Strategy       strategyVariable `envconfig:"VLLM_BUCKETING_STRATEGY"`
+	Exponential    textVariable     `envconfig:"VLLM_EXPONENTIAL_BUCKETING"`
+	SkipWarmup     switchVariable   `envconfig:"VLLM_SKIP_WARMUP"`
+	ReservedMem    shareVariable    `envconfig:"VLLM_GRAPH_RESERVED_MEM"`
+	PromptRatio    shareVariable    `envconfig:"VLLM_GRAPH_PROMPT_RATIO"`
+	PromptStrategy orderVariable    `envconfig:"VLLM_GRAPH_PROMPT_STRATEGY"`
+	DecodeStrategy orderVariable    `envconfig:"VLLM_GRAPH_DECODE_STRATEGY"`
+	Prompt         phaseVariables   `envconfig:"VLLM_PROMPT"`
+	Decode         phaseVariables   `envconfig:"VLLM_DECODE"`
+	Record         textVariable     `envconfig:"BUCKETWARM_RECORD"`
+	Auto           textVariable     `envconfig:"BUCKETWARM_AUTO"`
+	StateDir       textVariable     `envconfig:"BUCKETWARM_STATE_DIR"`
+	PJRTPlugin     textVariable     `envconfig:"BUCKETWARM_PJRT_PLUGIN"`
+	Cover          switchVariable   `envconfig:"BUCKETWARM_COVER"`
+}
+
+// byName lists the fields of v for [ParseEnv], since envconfig reads only this process's environment.
+func (v *variables) byName() map[string]variable {
+	byName := map[string]variable{
+		"VLLM_HPU_CALIBRATE_BUCKETS": &v.Calibrate,
+		"VLLM_HPU_BUCKET_CFG":        &v.BucketPath,
+		"VLLM_INSTANCE_ID":           &v.InstanceID,
+		"VLLM_BUCKETING_STRATEGY":    &v.Strategy,
+		"VLLM_EXPONENTIAL_BUCKETING": &v.Exponential,
+		"VLLM_SKIP_WARMUP":           &v.SkipWarmup,
+		"VLLM_GRAPH_RESERVED_MEM":    &v.ReservedMem,
+		"VLLM_GRAPH_PROMPT_RATIO":    &v.PromptRatio,
+		"VLLM_GRAPH_PROMPT_STRATEGY": &v.PromptStrategy,
+		"VLLM_GRAPH_DECODE_STRATEGY": &v.DecodeStrategy,
+		"BUCKETWARM_RECORD":          &v.Record,
+		"BUCKETWARM_AUTO":            &v.Auto,
+		"BUCKETWARM_STATE_DIR":       &v.StateDir,
+		"BUCKETWARM_PJRT_PLUGIN":     &v.PJRTPlugin,
+		"BUCKETWARM_COVER":           &v.Cover,
 	}
-	if len(faults) > 0 {
+	for _, r := range v.rangeValues(&bucketing.Defaults{}) {
+		byName[r.name] = r.variable
+	}
+	return byName
+}
+
+func (v *variables) env() (Env, error) {
+	env := Env{
+		Calibrate:           v.Calibrate.or(false),
+		BucketPath:          v.BucketPath.value,
+		RecordPath:          v.Record.value,
+		AutoDir:             v.Auto.value,
+		StateDir:            cmp.Or(v.StateDir.value, os.TempDir()),
+		PJRTPlugin:          v.PJRTPlugin.value,
+		NoCover:             !v.Cover.or(true),
+		SkipWarmup:          v.SkipWarmup.or(v.Calibrate.value),
+		Defaults:            bucketing.Defaults{Strategy: v.strategy()},
+		GraphReservedMem:    v.ReservedMem.or(0.1),
+		GraphPromptRatio:    v.PromptRatio.or(0.3),
+		GraphPromptStrategy: v.PromptStrategy.or(bucketing.FewestTokens),
+		GraphDecodeStrategy: v.DecodeStrategy.or(bucketing.WidestBatch),
+	}
+	env.overrides = v.override(&env.Defaults)
+	if env.Calibrate && env.BucketPath == "" {
+		id := cmp.Or(strings.TrimSpace(v.InstanceID.value), "vllm-instance-"+NewRunID())
+		env.BucketPath = "hpu-buckets-" + id + ".yaml"
+		if strings.ContainsRune(id, os.PathSeparator) {
+			v.InstanceID.err = fmt.Errorf("%s cannot be part of a file name: set VLLM_HPU_BUCKET_CFG", table.Quote(id))
+		}
+	}
+
+	var faults []error
+	byName := v.byName()
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		if err := byName[name].fault(); err != nil {
+			faults = append(faults, fmt.Errorf("%s: %w", name, err))
+		}
+	}
+	if faults != nil {
 		return Env{}, errors.Join(faults...)
 	}
 	return env, nil
 }
 
-// setting parses one variable, and adds any error to faults.
-func setting[T any](faults *[]error, name, text string, unset T, parse func(string) (T, error)) T {
-	if text = strings.TrimSpace(text); text == "" {
-		return unset
+// strategy follows the engine. There the older variable wins, and any value of it that is not on,
+// even an empty one, selects the linear strategy.
+func (v *variables) strategy() bucketing.Strategy {
+	switch {
+	case !v.Exponential.set:
+		return v.Strategy.value
+	case IsOn(v.Exponential.value):
+		return bucketing.Exponential
 	}
-	value, err := parse(text)
-	if err != nil {
-		*faults = append(*faults, fmt.Errorf("%s: %w", name, err))
-	}
-	return value
-}
-
-func parseShare(text string) (float64, error) {
-	share, err := table.ParseFloat(text)
-	if share > 1 {
-		return 0, fmt.Errorf("%s is outside 0 to 1", table.Quote(text))
-	}
-	return share, err
-}
-
-func parseName(text string) (string, error) {
-	if strings.ContainsRune(text, os.PathSeparator) {
-		return "", fmt.Errorf("%s cannot be part of a file name: set VLLM_HPU_BUCKET_CFG", table.Quote(text))
-	}
-	return text, nil
-}
-
-func oneOf[T ~string](choices ...T) func(string) (T, error) {
-	return func(text string) (T, error) {
-		if choice := T(strings.ToLower(text)); slices.Contains(choices, choice) {
-			return choice, nil
-		}
-		return "", fmt.Errorf("%s is not one of %v", table.Quote(text), choices)
-	}
+	return bucketing.Linear
 }

@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
 func parsed(t *testing.T, variables string) Env {
@@ -35,7 +34,7 @@ func TestModes(t *testing.T) {
 	if a, b := parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"), parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"); a.BucketPath == b.BucketPath {
 		t.Errorf("two instances without an id both save to %s", a.BucketPath)
 	}
-	equal(t, parsed(t, ""), Env{StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3, GraphPromptStrategy: warmup.MinTokens, GraphDecodeStrategy: warmup.MaxBatch})
+	equal(t, parsed(t, ""), Env{StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3, GraphPromptStrategy: bucketing.FewestTokens, GraphDecodeStrategy: bucketing.WidestBatch})
 }
 
 func TestProcessAndListAgree(t *testing.T) {
@@ -54,7 +53,7 @@ func TestProcessAndListAgree(t *testing.T) {
 	env.overrides = nil
 	equal(t, env, Env{
 		BucketPath: "b.yaml", RecordPath: "u.csv", StateDir: "/state", PJRTPlugin: "p.so", NoCover: true, SkipWarmup: true,
-		GraphReservedMem: 0.4, GraphPromptStrategy: warmup.MaxBatch, GraphDecodeStrategy: warmup.MinTokens,
+		GraphReservedMem: 0.4, GraphPromptStrategy: bucketing.WidestBatch, GraphDecodeStrategy: bucketing.FewestTokens,
 		Defaults: bucketing.Defaults{
 			Strategy: bucketing.Linear, PromptBatch: bucketing.Override{Step: new(4)}, PromptQuery: bucketing.Override{Min: new(1), Max: new(3)},
 			PromptContext: bucketing.Override{Min: new(0)}, DecodeBatch: bucketing.Override{Max: new(5)}, DecodeBlocks: bucketing.Override{Step: new(6)},
@@ -63,7 +62,7 @@ func TestProcessAndListAgree(t *testing.T) {
 }
 
 func TestEveryBadValueIsNamed(t *testing.T) {
-	bad := strings.Fields(`VLLM_HPU_CALIBRATE_BUCKETS=yes VLLM_SKIP_WARMUP=2 BUCKETWARM_COVER=no VLLM_BUCKETING_STRATEGY=linear
+	bad := strings.Fields(`VLLM_HPU_CALIBRATE_BUCKETS=yse VLLM_SKIP_WARMUP=2 BUCKETWARM_COVER=none VLLM_BUCKETING_STRATEGY=linear
 		VLLM_GRAPH_RESERVED_MEM=10 VLLM_GRAPH_PROMPT_RATIO=NaN VLLM_GRAPH_PROMPT_STRATEGY=x VLLM_GRAPH_DECODE_STRATEGY=x
 		VLLM_PROMPT_BS_BUCKET_MIN=010 VLLM_DECODE_BS_BUCKET_STEP=1.9 VLLM_DECODE_BLOCK_BUCKET_MAX=-1`)
 	_, err := ParseEnv(bad)

@@ -61,7 +61,9 @@ func TestVersion1FilesStillOpen(t *testing.T) {
 		PromptBatch: span{Min: 1, Step: 2, Max: 2}, PromptQuery: span{Min: 128, Step: 128, Max: 256},
 		DecodeBatch: span{Min: 4, Step: 4, Max: 8}, DecodeBlocks: span{Min: 128, Step: 128, Max: 128},
 	}
-	listed := File{Origin: origin, Ranges: ranges, Planned: true,
+	madeOnMain := origin
+	madeOnMain.EngineVersion = "main"
+	listed := File{Origin: madeOnMain, Ranges: ranges, Planned: true,
 		Buckets: bucketing.Set{prefill(1, 512, 0), prefill(1, 2048, 64), decode(8, 128)}, ForSafety: bucketing.Set{prefill(1, 2048, 64)}}
 	for name, want := range map[string]File{
 		"buckets.yaml": listed, "buckets.csv": listed, "buckets.txt": listed,
@@ -84,16 +86,6 @@ func TestVersion1FilesStillOpen(t *testing.T) {
 	equal(t, []float32{float32(cost.StepMillis(prefill(1, 1000, 0))), float32(cost.StepMillis(decode(10, 125))),
 		float32(cost.CompileSeconds(listed.Buckets...)), float32(cost.MemoryBytes(decode(1, 1), prefill(1, 10, 0)))},
 		[]float32{43.7, 9.2, 4.5, 3_040_960})
-
-	// While version 1 is current, it is also what is written, to the byte.
-	entries, err := os.ReadDir(dir)
-	must(t, err)
-	for _, entry := range entries {
-		want, wantErr := os.ReadFile(filepath.Join(dir, entry.Name()))
-		got, err := os.ReadFile(filepath.Join(copies, entry.Name()))
-		must(t, errors.Join(err, wantErr))
-		equal(t, string(got), string(want))
-	}
 }
 
 func roundTrip(t rapid.TB, dir string, file File) {
@@ -179,7 +171,7 @@ func TestNothingIsMisread(t *testing.T) {
 		{".yaml", "limits: {max_num_seq: 8}", `:1: limits has the unknown key "max_num_seq"`},
 		{".yaml", "limits: {max_num_seqs: 99999999}", ":1: limits: max_num_seqs 99999999 is outside"},
 		{".yaml", "planned: maybe", `:1: planned "maybe" is not true, false`},
-		{".yaml", "novelty: 1\nversion: 2", ":2: version is 2 and this release reads version 1"},
+		{".yaml", "novelty: 1\nversion: 3", ":2: version is 3 and this release reads up to version 2"},
 		{".yaml", "bucket_cfg:\n  prompt_bs_bucket_cfg: {min: 1, max: 4}", ":2: prompt_bs_bucket_cfg lacks step"},
 		{".yaml", "bucket_cfg:\n  prompt_bs_bucket_cfg: {min: 8, step: 1, max: 4}", ":2: prompt_bs_bucket_cfg: range {min: 8, step: 1, max: 4} has its min above"},
 		{".yaml", "buckets: {decode: [[1, 1]]}\n---\nbuckets: {}", ":3: a second YAML document"},
@@ -230,7 +222,7 @@ func TestWriteRefusesWhatWouldNotReadBack(t *testing.T) {
 	wantError(t, WriteFile(filepath.Join(dir, "a.csv"), File{Buckets: bucketing.Set{decode(0, 1)}}), "batch size 0")
 	wantError(t, WriteFile(filepath.Join(dir, "a.yaml"), File{}), "has no buckets")
 	wantError(t, WriteUsage(filepath.Join(dir, "a.csv"), Recording{Usage: bucketing.Usage{decode(1, 1): -1}}), "negative count")
-	wantError(t, WriteCost(filepath.Join(dir, "a.yaml"), &bucketing.CostModel{}), "lacks prefill")
+	wantError(t, WriteCost(filepath.Join(dir, "a.yaml"), &bucketing.CostModel{}), "the smallest prefill step takes no time")
 	entries, err := os.ReadDir(dir)
 	must(t, err)
 	equal(t, len(entries), 0)
@@ -246,7 +238,7 @@ func TestCostFaults(t *testing.T) {
 		start + "  decode: [{feature: fixed, rate: 0,5}]":  `:3: decode has the unknown key "5"`,
 		start + "  decode: [{feature: fixed}]":             ":3: decode lacks rate",
 		start + "  decode: [{feature: blocks, rate: 1}]":   `:3: feature "blocks" is unknown`,
-		start + "  decode: [{feature: context, rate: 1}]":  ":2: step_ms gives the smallest decode step no time",
+		start + "  decode: [{feature: context, rate: 1}]":  ":2: step_ms: the smallest decode step takes no time",
 	} {
 		_, err := ReadCost(saved(t, "cost.yaml", text), 128)
 		wantError(t, err, "cost.yaml"+want)
@@ -279,9 +271,7 @@ func fuzzFormat(f *testing.F, name string, seeds ...string) {
 	for _, text := range append(seeds, string(seed)) {
 		f.Add(text)
 	}
-	path := filepath.Join(f.TempDir(), name)
-	format, err := formatOf(path)
-	must(f, err)
+	path, copied := filepath.Join(f.TempDir(), name), filepath.Join(f.TempDir(), name)
 	f.Fuzz(func(t *testing.T, text string) {
 		must(t, os.WriteFile(path, []byte(text), 0o600))
 		file, err := ReadFile(path)
@@ -290,9 +280,8 @@ func fuzzFormat(f *testing.F, name string, seeds ...string) {
 			return
 		}
 		must(t, file.validate())
-		again, err := format.encode(file)
-		must(t, errors.Join(err, os.WriteFile(path, again, 0o600)))
-		back, err := ReadFile(path)
+		must(t, WriteFile(copied, file))
+		back, err := ReadFile(copied)
 		if must(t, err); !slices.Equal(back.Buckets, file.Buckets) || !back.Equal(file.Origin) {
 			t.Errorf("%+v came back as %+v", file, back)
 		}

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/bucketwarm/bucketwarm/internal/files/yamlfile"
 )
 
 // TestLimitsUnderAMemoryCap gives the readers small files that stand for huge ones, in a process
@@ -41,11 +43,12 @@ func TestLimitsUnderAMemoryCap(t *testing.T) {
 	for _, c := range [][3]string{
 		{"a.yaml", aliases, "a.yaml:3: decode must be a single value"},
 		{"a.yaml", "buckets: " + strings.Repeat("[", 1<<20), "exceeded max depth"},
-		{"a.yaml", "buckets: [" + strings.Repeat("1,", maxYAMLBytes/2-6) + "]", "must have the form key: value"},
+		{"a.yaml", "buckets: [" + strings.Repeat("1,", yamlfile.MaxBytes/2-6) + "]", "must have the form key: value"},
 		{"a.yaml", "bucket_cfg:" + ranges, "the ranges expand to 3600000000 buckets"},
 		{"a.yaml", gigabyte, "larger than the limit of 2 MiB"},
 		{"a.txt", gigabyte, "larger than the limit of 32 MiB"},
-		{"a.csv", gigabyte, "longer than the limit of 1 MiB"},
+		{"a.csv", gigabyte, "larger than the limit of 32 MiB"},
+		{"a.csv", strings.Repeat(member.String(), 2), "longer than the limit of 1 MiB"},
 		{"a.txt", "(1, 2, range(0, 999999999999))", "the engine's limit of 10000 values"},
 		{"a.txt", "(range(1, 9999), range(1, 9999), range(1, 9999))", "more than the limit of 1048576 buckets"},
 		{"a.txt", strings.Repeat("(1, 2, range(0, 9999))\n", 1000), "a.txt:105: more than the limit of 1048576 buckets"},

@@ -121,3 +121,13 @@ func (o Origin) compareOwnList(other Origin) int {
 		strings.Compare(o.EngineVersion, other.EngineVersion),
 	)
 }
+
+// continuedBy is the origin of a table to which a running engine adds. That engine's own list is the
+// current one, unless another replica of the same version has reported that of a larger cache.
+func (o Origin) continuedBy(running Origin) Origin {
+	upgraded := running.EngineVersion != "" && running.EngineVersion != o.EngineVersion
+	if upgraded || running.OwnList != nil && running.Limits.KVBlocks >= o.Limits.KVBlocks {
+		o.EngineVersion, o.OwnList = "", nil
+	}
+	return running.unite(o)
+}

@@ -1,71 +1,91 @@
 package configfiles
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // phaseVariables are VLLM_<phase>_{BS,SEQ,QUERY,CTX,BLOCK}_BUCKET_{MIN,STEP,MAX}.
 type phaseVariables struct{ BS, Seq, Query, Ctx, Block rangeVariables }
 
 type rangeVariables struct {
-	Bucket struct{ Min, Step, Max string }
+	Bucket struct{ Min, Step, Max wholeVariable }
+}
+
+// rangeValue is one of those variables.
+type rangeValue struct {
+	name     string
+	part     string // MIN, STEP or MAX
+	variable *wholeVariable
+	// target is the value that it overrides. It is nil where the phase has no such dimension.
+	target **int
+}
+
+// rangeValues lists the range variables of v, with their targets in d.
+func (v *variables) rangeValues(d *bucketing.Defaults) []rangeValue {
+	var values []rangeValue
+	add := func(name string, r *rangeVariables, target *bucketing.Override) {
+		var targets [3]**int
+		if target != nil {
+			targets = [3]**int{&target.Min, &target.Step, &target.Max}
+		}
+		prefix := "VLLM_" + name + "_BUCKET_"
+		values = append(values,
+			rangeValue{prefix + "MIN", "MIN", &r.Bucket.Min, targets[0]},
+			rangeValue{prefix + "STEP", "STEP", &r.Bucket.Step, targets[1]},
+			rangeValue{prefix + "MAX", "MAX", &r.Bucket.Max, targets[2]})
+	}
+	add("PROMPT_BS", &v.Prompt.BS, &d.PromptBatch)
+	add("PROMPT_QUERY", &v.Prompt.Query, &d.PromptQuery)
+	add("PROMPT_SEQ", &v.Prompt.Seq, &d.PromptQuery) // This older name yields to the one above.
+	add("PROMPT_CTX", &v.Prompt.Ctx, &d.PromptContext)
+	add("PROMPT_BLOCK", &v.Prompt.Block, nil)
+	add("DECODE_BS", &v.Decode.BS, &d.DecodeBatch)
+	add("DECODE_BLOCK", &v.Decode.Block, &d.DecodeBlocks)
+	add("DECODE_QUERY", &v.Decode.Query, nil)
+	add("DECODE_SEQ", &v.Decode.Seq, nil)
+	add("DECODE_CTX", &v.Decode.Ctx, nil)
+	return values
 }
 
 // override is a range variable that is set.
 type override struct {
 	name string
-	// futile says why it has no effect in any case, if so.
-	futile string
-	// context marks the one range that bucket_cfg lacks.
-	context bool
+	// useless says why it has no effect in any case, if so.
+	useless string
 }
 
-func (e *Env) parseOverrides(faults *[]error, v variables) {
-	d := &e.Defaults
-	for _, r := range []struct {
-		name   string
-		text   rangeVariables
-		target *bucketing.Override // nil where the phase has no such dimension
-	}{
-		{"PROMPT_BS", v.Prompt.BS, &d.PromptBatch},
-		{"PROMPT_QUERY", v.Prompt.Query, &d.PromptQuery},
-		{"PROMPT_SEQ", v.Prompt.Seq, &d.PromptQuery}, // the older name, which yields to the newer
-		{"PROMPT_CTX", v.Prompt.Ctx, &d.PromptContext},
-		{"PROMPT_BLOCK", v.Prompt.Block, nil},
-		{"DECODE_BS", v.Decode.BS, &d.DecodeBatch},
-		{"DECODE_BLOCK", v.Decode.Block, &d.DecodeBlocks},
-		{"DECODE_QUERY", v.Decode.Query, nil},
-		{"DECODE_SEQ", v.Decode.Seq, nil},
-		{"DECODE_CTX", v.Decode.Ctx, nil},
-	} {
-		set := func(part, text string, field func(*bucketing.Override) **int) {
-			o := override{name: "VLLM_" + r.name + "_BUCKET_" + part, context: r.target == &d.PromptContext}
-			switch value := setting(faults, o.name, text, -1, table.ParseWhole); {
-			case value < 0:
-				return
-			case r.target == nil:
-				o.futile = "prompts have the ranges BS, QUERY and CTX, and decodes BS and BLOCK"
-			case *field(r.target) != nil:
-				o.futile = "VLLM_PROMPT_QUERY_BUCKET_" + part + " is set too"
-			default:
-				*field(r.target) = &value
-			}
-			e.overrides = append(e.overrides, o)
+// override puts the range variables that are set into d, and lists them.
+func (v *variables) override(d *bucketing.Defaults) []override {
+	var overrides []override
+	for _, r := range v.rangeValues(d) {
+		if !r.variable.set {
+			continue
 		}
-		set("MIN", r.text.Bucket.Min, func(o *bucketing.Override) **int { return &o.Min })
-		set("STEP", r.text.Bucket.Step, func(o *bucketing.Override) **int { return &o.Step })
-		set("MAX", r.text.Bucket.Max, func(o *bucketing.Override) **int { return &o.Max })
+		o := override{name: r.name}
+		switch {
+		case r.target == nil:
+			o.useless = "prompts have the ranges BS, QUERY and CTX, and decodes BS and BLOCK"
+		case *r.target != nil:
+			o.useless = "VLLM_PROMPT_QUERY_BUCKET_" + r.part + " is set too"
+		default:
+			*r.target = new(r.variable.value)
+		}
+		overrides = append(overrides, o)
 	}
+	return overrides
 }
 
 // Buckets returns the buckets that file stands for: those that it lists, or else its ranges with
-// the overrides of e, expanded under limits. Unknown limits are taken from the file.
+// the overrides of e, expanded under limits. Unknown limits are taken from the file. Under
+// contiguous attention, the buckets that span the file's whole cache span that of limits.
 func (e Env) Buckets(file File, limits bucketing.Limits) (bucketing.Set, error) {
 	if !file.FromRanges {
-		return file.Buckets, nil
+		return file.movedTo(limits, file.Buckets), nil
 	}
 	d, r := e.Defaults, file.Ranges
 	buckets, err := bucketing.Ranges{
@@ -80,27 +100,47 @@ func (e Env) Buckets(file File, limits bucketing.Limits) (bucketing.Set, error) 
 	return buckets, nil
 }
 
+// movedTo fits some of f's buckets to the cache of limits. Under contiguous attention a decode can
+// need every block of the cache, whose size varies from start to start.
+func (f File) movedTo(limits bucketing.Limits, buckets bucketing.Set) bucketing.Set {
+	from, to := f.Limits.KVBlocks, limits.KVBlocks
+	if !limits.ContiguousPA || from == 0 || to == 0 || from == to || buckets == nil {
+		return buckets
+	}
+	moved := slices.Clone(buckets)
+	for i, bucket := range moved {
+		if bucket.Phase == bucketing.Decode && bucket.Blocks == from {
+			moved[i].Blocks = to
+		}
+	}
+	return bucketing.NewSet(moved...)
+}
+
 // Ignored returns a line to log for each range override that does not change which buckets are
 // warmed. loaded is the file in force, or nil for the default buckets.
 func (e Env) Ignored(loaded *File) []string {
 	var lines []string
 	for _, o := range e.overrides {
-		reason := o.futile
-		switch strategy := e.Defaults.Strategy; {
-		case reason != "":
-		case loaded != nil && !loaded.FromRanges:
-			reason = "the bucket file lists its buckets"
-		case loaded != nil && o.context:
-			reason = "bucket_cfg has no range for context"
-		case loaded == nil && (strategy == "" || strategy == bucketing.Exponential):
-			reason = "the exp strategy takes no ranges; set VLLM_BUCKETING_STRATEGY to lin or pad"
-			if o.name == "VLLM_PROMPT_CTX_BUCKET_MAX" {
-				continue // under any strategy it bounds the longest context of a long model
-			}
-		default:
-			continue
+		if reason := e.whyIgnored(o, loaded); reason != "" {
+			lines = append(lines, o.name+" has no effect: "+reason)
 		}
-		lines = append(lines, o.name+" has no effect: "+reason)
 	}
 	return lines
+}
+
+func (e Env) whyIgnored(o override, loaded *File) string {
+	exponential := cmp.Or(e.Defaults.Strategy, bucketing.Exponential) == bucketing.Exponential
+	switch {
+	case o.useless != "":
+		return o.useless
+	case loaded != nil && !loaded.FromRanges:
+		return "the bucket file lists its buckets"
+	case loaded != nil && strings.HasPrefix(o.name, "VLLM_PROMPT_CTX_"):
+		return "bucket_cfg has no range for context"
+	case o.name == "VLLM_PROMPT_CTX_BUCKET_MAX":
+		return "" // Under any strategy it bounds the longest context of a long model.
+	case loaded == nil && exponential:
+		return "the exp strategy takes no ranges; set VLLM_BUCKETING_STRATEGY to lin or pad"
+	}
+	return ""
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -23,204 +22,234 @@ type Store struct {
 	Origin Origin
 	// RunID names this run; see [NewRunID].
 	RunID string
-	// Complete returns the safe set to save for some buckets. It is called only when they change.
-	// If it is nil, nothing is added for safety.
+	// CompleteFor returns the safe set to save for some buckets, by the file's criteria. It is called
+	// only when either changes. If it is nil, nothing is added for safety.
+	CompleteFor func(bucketing.Set, bucketing.Criteria) (bucketing.Set, error)
+	// Complete is CompleteFor without criteria.
 	Complete func(bucketing.Set) (bucketing.Set, error)
+	// Criteria are saved with the buckets, where the file states none of its own.
+	Criteria bucketing.Criteria
 
 	lastWanted, lastSafe bucketing.Set
-	table                sortedTable
+	lastCriteria         bucketing.Criteria
+	table                liveTable
+	buckets              storedFile // as last read
 }
 
-// sortedTable is the usage table as last read or written. While no other process changes the file,
-// it spares each update the parsing and sorting of the whole table.
-type sortedTable struct {
-	usage bucketing.Usage
-	rows  []row  // of usage
-	text  []byte // nil unless it is known to be the file's
-}
+// ErrOtherOrigin is wrapped by the error of a [Store] whose files hold the traffic of another engine,
+// model or limits, and by that of any reader of a usage table whose origin is not its own.
+var ErrOtherOrigin = errors.New("record to another path, or remove that file")
 
-func (t *sortedTable) add(usage bucketing.Usage) {
-	t.usage.Add(usage)
-	t.text = nil
-	var fresh []row
-	for _, r := range rowsOf(usage) {
-		if at, known := slices.BinarySearchFunc(t.rows, r, row.compare); known {
-			t.rows[at].count += r.count
-		} else {
-			fresh = append(fresh, r)
-		}
-	}
-	// Merge from the end, so that each row moves once.
-	end := len(t.rows)
-	t.rows = append(t.rows, fresh...)
-	for before, r := range slices.Backward(fresh) {
-		at, _ := slices.BinarySearchFunc(t.rows[:end], r, row.compare)
-		copy(t.rows[at+before+1:], t.rows[at:end])
-		t.rows[at+before], end = r, at
-	}
+// Traffic is what a run has to add to its files.
+type Traffic struct {
+	// Usage and Times are those since the last [Store.Add] that succeeded.
+	Usage bucketing.Usage
+	Times bucketing.Times
+	// Used are the buckets that the steps ran in.
+	Used bucketing.Set
 }
 
 // Saved is what the files hold after an update.
 type Saved struct {
 	// File is zero if the store has no BucketPath.
 	File File
-	// Recording shares its usage with the store, so it holds only until the next update.
+	// Recording shares its maps with the store, so it holds only until the next update.
 	Recording Recording
-	// Incomplete is the error of [Store.Complete]. The traffic was saved all the same.
+	// Incomplete is the error of [Store.CompleteFor]. The traffic was saved all the same.
 	Incomplete error
 }
 
 func (s *Store) usagePath() string { return cmp.Or(s.UsagePath, UsagePath(s.BucketPath)) }
 
-// Check reports now what would stop [Store.Update] later: a path that cannot be written, or a file
+// Check reports now what would stop [Store.Add] later: a path that cannot be written, or a file
 // that is malformed or has another origin. It changes no file.
 func (s *Store) Check() error {
-	paths := []string{s.usagePath()}
-	if s.BucketPath != "" {
-		if s.BucketPath == s.UsagePath {
-			return fmt.Errorf("%s cannot hold both the buckets and the usage: give them two paths", s.BucketPath)
-		}
-		paths = []string{s.BucketPath, s.usagePath()}
+	if atomicfile.SamePath(s.BucketPath, s.UsagePath) {
+		return fmt.Errorf("%s cannot hold both the buckets and the usage: give them two paths", s.BucketPath)
 	}
-	saved, err := s.read()
-	if err != nil {
+	if err := s.read(); err != nil {
 		return err
 	}
-	if saved.File.Planned {
-		paths = paths[1:]
-	}
-	for _, path := range paths {
-		if err := atomicfile.CheckWritable(path); err != nil {
+	if s.calibrates() {
+		if err := atomicfile.CheckWritable(s.BucketPath); err != nil {
 			return err
 		}
 	}
-	return nil
+	return atomicfile.CheckWritable(s.usagePath())
 }
 
-// Update adds usage, the steps since the last successful Update, to the table, and used, the
-// buckets that they ran in, to the bucket file unless that is a plan. After an error no count was
-// added, so the caller keeps them for the next try. With no steps it writes nothing.
+// calibrates reports whether the bucket file, as last read, is one to add to.
+func (s *Store) calibrates() bool { return s.BucketPath != "" && !s.buckets.Planned }
+
+// Update is [Store.Add] without times.
+func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketing.Set) (Saved, error) {
+	return s.Add(ctx, Traffic{Usage: usage, Used: used})
+}
+
+// Add adds the steps and times to the table, and the buckets that were used to the bucket file, unless
+// that is a plan. After an error no count was added, so the caller keeps them for the next try. With no
+// steps it saves only times, and starts no table for them.
 //
 // A process killed at any point leaves files that load, and that lack at most this update.
-func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketing.Set) (saved Saved, err error) {
-	steps := usage.Steps()
-	if steps == 0 {
-		return s.read()
+func (s *Store) Add(ctx context.Context, traffic Traffic) (saved Saved, err error) {
+	if traffic.Usage.Steps() == 0 && (len(traffic.Times) == 0 || atomicfile.IsBlank(s.usagePath())) {
+		if err := s.read(); err != nil {
+			return Saved{}, err
+		}
+		return Saved{File: s.buckets.File, Recording: s.table.Recording}, nil
+	}
+	if err := atomicfile.KeepLock(s.usagePath()); err != nil {
+		return Saved{}, err
 	}
 	err = atomicfile.Locked(ctx, s.usagePath(), func() error {
-		if saved, err = s.read(); err != nil {
+		if err := s.read(); err != nil {
 			return err
 		}
-		recording := &saved.Recording
-		recording.Origin = s.Origin.unite(recording.Origin)
-		recording.Runs[s.RunID] += steps
-		s.table.add(usage)
-		counts, err := recording.outputs(s.usagePath(), s.table.rows)
-		if err != nil {
+		if !s.calibrates() || atomicfile.SamePath(bucketLock(s.BucketPath), s.usagePath()) {
+			saved, err = s.write(traffic)
 			return err
 		}
-		var buckets []output
-		if s.BucketPath != "" && !saved.File.Planned {
-			if buckets, err = s.grow(&saved, used); err != nil {
+		// The bucket file lies elsewhere, and so has a lock of its own.
+		return atomicfile.Locked(ctx, bucketLock(s.BucketPath), func() error {
+			if err := s.read(); err != nil {
 				return err
 			}
-		}
-		// The table is last: it is what a retry would add twice.
-		if err = replace(append(buckets, counts...)...); err == nil {
-			s.table.text = counts[len(counts)-1].data
-		}
-		return err
+			saved, err = s.write(traffic)
+			return err
+		})
 	})
 	return saved, err
 }
 
-// grow adds used to the bucket file in saved, and returns the writes that bring the disk in line.
-func (s *Store) grow(saved *Saved, used bucketing.Set) ([]output, error) {
-	old := saved.File
-	kept := old.Buckets.Without(old.ForSafety)
-	wanted := kept.Union(used)
-	safe, err := s.complete(wanted)
-	if saved.Incomplete = err; err != nil {
-		safe = wanted.Union(old.ForSafety)
+// write adds traffic to the files as they were last read.
+func (s *Store) write(traffic Traffic) (Saved, error) {
+	counts, err := s.table.add(s.usagePath(), s.Origin, s.RunID, traffic)
+	if err != nil {
+		return Saved{}, err
 	}
-	file := File{Origin: s.Origin.Or(old.Origin), Ranges: old.Ranges, Buckets: kept.Union(safe), ForSafety: safe.Without(wanted)}
-	if len(file.Buckets) == 0 {
-		return nil, nil // every step ran without a graph
+	saved := Saved{File: s.buckets.File, Recording: s.table.Recording}
+	var contents []atomicfile.Content
+	if s.calibrates() {
+		saved.File, saved.Incomplete = s.grow(traffic.Used)
+		// If every step ran without a graph, there are no buckets to save.
+		if len(saved.File.Buckets) == 0 {
+			saved.File = File{}
+		} else if !saved.File.sameCalibration(s.buckets.File) {
+			contents, err = saved.File.contents(s.BucketPath, s.buckets, true)
+		}
+		if err != nil {
+			return Saved{}, err
+		}
 	}
-	saved.File = file
-	outputs, err := file.outputs(s.BucketPath)
-	if err != nil || len(outputs) == 1 {
-		return outputs, err
+	// The table is last, because it is what a retry would add twice.
+	if err := atomicfile.Replace(slices.Concat(contents, counts)...); err != nil {
+		return Saved{}, err
 	}
-	// The origin is a file apart. Until the buckets follow, it must describe the old ones too.
-	file.ForSafety = file.ForSafety.Union(old.ForSafety).Without(wanted)
-	interim, err := originOutput(s.BucketPath, file.header())
-	if slices.Equal(file.ForSafety, saved.File.ForSafety) {
-		return outputs, err
-	}
-	return []output{interim, outputs[1], outputs[0]}, err
+	s.table.written = counts
+	return saved, nil
 }
 
-func (s *Store) complete(wanted bucketing.Set) (bucketing.Set, error) {
-	if s.Complete == nil {
+// grow returns the bucket file with used added to it. Even with the error of [Store.CompleteFor], that
+// is a file to save.
+func (s *Store) grow(used bucketing.Set) (File, error) {
+	old := s.buckets.File
+	kept := old.Buckets.Without(old.ForSafety)
+	wanted := kept.Union(used)
+	criteria := bucketing.Criteria{
+		Cost:        cmp.Or(old.Criteria.Cost, s.Criteria.Cost),
+		MaxSlowdown: cmp.Or(old.Criteria.MaxSlowdown, s.Criteria.MaxSlowdown),
+	}
+	safe, err := s.complete(wanted, criteria)
+	if err != nil {
+		safe = wanted.Union(old.ForSafety)
+	}
+	if old.OwnList == nil {
+		old.EngineVersion = "" // The set is now safe for the engine that runs, and for no other estimate.
+	}
+	return File{
+		Origin:    s.Origin.Or(old.Origin),
+		Ranges:    old.Ranges,
+		Buckets:   kept.Union(safe),
+		ForSafety: safe.Without(wanted),
+		Criteria:  criteria,
+	}, err
+}
+
+// sameCalibration reports whether [Store.grow] changed nothing in old.
+func (f File) sameCalibration(old File) bool {
+	return !old.FromRanges && f.Equal(old.Origin) && sameCriteria(f.Criteria, old.Criteria) &&
+		slices.Equal(f.Buckets, old.Buckets) && slices.Equal(f.ForSafety, old.ForSafety)
+}
+
+func (s *Store) complete(wanted bucketing.Set, criteria bucketing.Criteria) (bucketing.Set, error) {
+	if s.Complete != nil {
+		s.CompleteFor = func(set bucketing.Set, _ bucketing.Criteria) (bucketing.Set, error) { return s.Complete(set) }
+	}
+	if s.CompleteFor == nil {
 		return wanted, nil
 	}
-	if s.lastSafe == nil || !slices.Equal(wanted, s.lastWanted) {
-		safe, err := s.Complete(wanted)
+	if s.lastSafe == nil || !slices.Equal(wanted, s.lastWanted) || !sameCriteria(criteria, s.lastCriteria) {
+		safe, err := s.CompleteFor(wanted, criteria)
 		if err != nil {
 			return nil, err
 		}
-		s.lastWanted, s.lastSafe = wanted, safe
+		s.lastWanted, s.lastSafe, s.lastCriteria = wanted, safe, criteria
 	}
 	return s.lastSafe, nil
 }
 
-// read returns what the files hold. One that is absent or empty holds nothing, whatever origin
-// file was left beside it.
-func (s *Store) read() (saved Saved, err error) {
+// read brings the store's copy of the files up to date. A file that is absent or empty holds nothing,
+// whatever origin file was left beside it.
+func (s *Store) read() error {
 	if s.BucketPath == "" && s.UsagePath == "" {
-		return Saved{}, errors.New("the store has no path")
+		return errors.New("the store has no path")
 	}
 	if s.BucketPath != "" {
-		if saved.File, err = s.readBuckets(); err != nil {
-			return Saved{}, err
+		if err := s.readBuckets(); err != nil {
+			return err
+		}
+		if err := s.admit(s.BucketPath, s.buckets.Origin); err != nil {
+			return err
 		}
 	}
-	path := s.usagePath()
-	if err := checkUsagePath(path); err != nil {
-		return Saved{}, err
+	if err := s.table.read(s.usagePath()); err != nil {
+		return err
 	}
-	switch {
-	case isBlank(path):
-		s.table = sortedTable{usage: bucketing.Usage{}}
-		saved.Recording.Usage = s.table.usage
-	case s.table.text != nil && output{path, s.table.text}.inPlace():
-		saved.Recording, err = withOrigin(path, s.table.usage)
-	default:
-		saved.Recording, err = ReadUsage(path)
-		s.table = sortedTable{usage: saved.Recording.Usage, rows: rowsOf(saved.Recording.Usage)}
-	}
-	if err != nil {
-		return Saved{}, err
-	}
-	if saved.Recording.Runs == nil {
-		saved.Recording.Runs = map[string]int64{}
-	}
-	return saved, s.admit(path, saved.Recording.Origin)
+	return s.admit(s.usagePath(), s.table.Origin)
 }
 
-func (s *Store) readBuckets() (File, error) {
-	if _, err := formatOf(s.BucketPath); err != nil || isBlank(s.BucketPath) {
-		return File{}, err
+func (s *Store) readBuckets() error {
+	if s.buckets.inPlace(s.BucketPath) && !s.buckets.FromRanges {
+		return nil
 	}
-	file, err := ReadFile(s.BucketPath)
+	s.buckets = storedFile{}
+	if _, err := formatOf(s.BucketPath); err != nil || atomicfile.IsBlank(s.BucketPath) {
+		return err
+	}
+	stored, err := loadFile(s.BucketPath)
 	if err != nil {
-		return File{}, err
+		return err
 	}
-	if file.Buckets, err = (Env{}).Buckets(file, s.Origin.Limits); err != nil {
-		return File{}, err
+	stored.Buckets, err = Env{}.Buckets(stored.File, s.Origin.Limits)
+	if err != nil {
+		return err
 	}
-	return file, s.admit(s.BucketPath, file.Origin)
+	stored.ForSafety = stored.movedTo(s.Origin.Limits, stored.ForSafety)
+	s.buckets = stored
+	return nil
+}
+
+// inPlace reports whether the files at path are known to be still those that s was read from.
+func (s storedFile) inPlace(path string) bool {
+	switch {
+	case s.yaml == nil:
+		return false
+	case s.format == nil:
+		return atomicfile.Content{Path: path, Data: s.yaml}.InPlace()
+	}
+	list := atomicfile.Content{Path: path, Data: s.list}
+	origin := atomicfile.Content{Path: originPath(path), Data: s.yaml}
+	return list.InPlace() && origin.InPlace()
 }
 
 func (s *Store) admit(path string, origin Origin) error {
@@ -228,9 +257,4 @@ func (s *Store) admit(path string, origin Origin) error {
 		return fmt.Errorf("%w: %w", err, ErrOtherOrigin)
 	}
 	return nil
-}
-
-func isBlank(path string) bool {
-	info, err := os.Stat(path)
-	return errors.Is(err, os.ErrNotExist) || err == nil && info.Size() == 0
 }

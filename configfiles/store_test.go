@@ -167,9 +167,8 @@ func TestEightProcessesLoseNoCount(t *testing.T) {
 func TestKillAtAnyMomentLeavesUsableFiles(t *testing.T) {
 	if childPath != "" {
 		for store := newStore(childPath); ; fmt.Println("saved") {
-			old, err := store.read()
-			must(t, err)
-			_, err = step(t, store, 1+len(old.File.Buckets))
+			must(t, store.read())
+			_, err := step(t, store, 1+len(store.buckets.Buckets))
 			must(t, err)
 		}
 	}
@@ -220,5 +219,5 @@ func TestFullDiskChangesNothing(t *testing.T) {
 	equal(t, onDisk(t, path), before)
 	entries, err := os.ReadDir(filepath.Dir(path))
 	must(t, err)
-	equal(t, len(entries), 3) // the buckets, the usage and its origin
+	equal(t, len(entries), 4) // the buckets, the usage, its origin and the lock
 }

@@ -9,57 +9,62 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
-// maxRangeValues is vllm-gaudi's own limit on one range().
+// maxRangeValues is the limit on one range() of the engine whose format this is.
 const maxRangeValues = 10_000
 
-// readTuples reads the format of VLLM_BUCKETING_FROM_FILE: on each line a Python tuple
+// decodeTuples reads the format of VLLM_BUCKETING_FROM_FILE: on each line a Python tuple
 // (batch, query, blocks) of numbers, lists and ranges, which stands for all their combinations.
-func readTuples(path string) (File, error) {
-	text, err := table.ReadText(path, maxBucketBytes)
-	if err != nil {
-		return File{}, err
-	}
-	var file tupleFile
+func decodeTuples(name string, text []byte) (bucketing.Set, error) {
+	var tuples tupleReader
+	var all []bucketing.Shape
 	number := 0
 	for line := range strings.Lines(string(text)) {
 		number++
-		if err := file.add(line); err != nil {
-			return File{}, &table.Error{File: path, Line: number, Err: err}
+		buckets, err := tuples.line(line)
+		if err != nil {
+			return nil, &table.Error{File: name, Line: number, Err: err}
 		}
+		all = append(all, buckets...)
 	}
-	return File{Buckets: bucketing.NewSet(file.buckets...)}, nil
+	return bucketing.NewSet(all...), nil
 }
 
-type tupleFile struct {
-	buckets []bucketing.Shape
+// tupleReader expands the tuples of one file.
+type tupleReader struct {
 	// expanded bounds the work. It also counts a line that an empty list brings to nothing.
 	expanded int
 }
 
-func (f *tupleFile) add(line string) error {
+// line returns the buckets on a line of the text format, where a query of 1 means decode.
+func (r *tupleReader) line(line string) ([]bucketing.Shape, error) {
 	if len(line) > table.MaxLineBytes {
-		return fmt.Errorf("the line is longer than the limit of %d MiB", table.MaxLineBytes>>20)
+		return nil, fmt.Errorf("the line is longer than the limit of %d MiB", table.MaxLineBytes>>20)
 	}
 	line, _, _ = strings.Cut(line, "#")
-	p := tupleParser{rest: strings.TrimSpace(line)}
-	if p.rest == "" {
-		return nil
+	line = strings.TrimSpace(line)
+	if line == "" {
+		return nil, nil
 	}
-	fields := p.tuple()
-	if p.err != nil {
-		return p.err
-	}
-	if f.expanded += max(1, len(fields[0])) * max(1, len(fields[1])) * max(1, len(fields[2])); f.expanded > bucketing.MaxBuckets {
-		return errTooManyBuckets
-	}
-	shapes, err := bucketing.Product(bucketing.Prefill, fields[0], fields[1], fields[2])
-	for _, bucket := range shapes {
-		if bucket.Query == 1 {
-			bucket.Phase = bucketing.Decode
+	buckets, err := r.expand(bucketing.Prefill, line)
+	for i := range buckets {
+		if buckets[i].Query == 1 {
+			buckets[i].Phase = bucketing.Decode
 		}
-		f.buckets = append(f.buckets, bucket)
 	}
-	return err
+	return buckets, err
+}
+
+func (r *tupleReader) expand(phase bucketing.Phase, tuple string) ([]bucketing.Shape, error) {
+	parser := tupleParser{rest: tuple}
+	fields := parser.tuple()
+	if parser.err != nil {
+		return nil, parser.err
+	}
+	r.expanded += max(1, len(fields[0])) * max(1, len(fields[1])) * max(1, len(fields[2]))
+	if r.expanded > bucketing.MaxBuckets {
+		return nil, errTooManyBuckets
+	}
+	return bucketing.Product(phase, fields[0], fields[1], fields[2])
 }
 
 // tupleParser reads one line. Its first error sticks.
@@ -101,7 +106,8 @@ func (p *tupleParser) tuple() (fields [3][]int) {
 		}
 		fields[i] = p.field()
 	}
-	if p.take(","); enclosed {
+	p.take(",")
+	if enclosed {
 		p.expect(")")
 	}
 	if p.rest != "" {
@@ -119,7 +125,8 @@ func (p *tupleParser) field() []int {
 	}
 	var values []int
 	for p.err == nil && !p.take("]") {
-		if values = append(values, p.number()); !p.take(",") {
+		values = append(values, p.number())
+		if !p.take(",") {
 			p.expect("]")
 			break
 		}
@@ -135,11 +142,13 @@ func (p *tupleParser) span() (values []int) {
 	if p.take(",") {
 		step = p.signed()
 	}
-	if p.expect(")"); step == 0 {
+	p.expect(")")
+	if step == 0 {
 		p.fail(errors.New("the step of a range cannot be 0"))
 	}
 	for value := start; p.err == nil && (step > 0 && value < stop || step < 0 && value > stop); value += step {
-		if values = append(values, value); len(values) > maxRangeValues {
+		values = append(values, value)
+		if len(values) > maxRangeValues {
 			p.fail(fmt.Errorf("a range has more than the engine's limit of %d values", maxRangeValues))
 		}
 	}
@@ -174,13 +183,36 @@ func (p *tupleParser) number() int {
 	return n
 }
 
-func encodeTuples(file File) ([]byte, error) {
+func encodeTuples(buckets bucketing.Set) ([]byte, error) {
 	var text []byte
-	for _, bucket := range file.Buckets {
+	for _, bucket := range buckets {
 		if bucket.Phase == bucketing.Prefill && bucket.Query == 1 {
-			return nil, fmt.Errorf("this format would turn %v into a decode bucket, as its query is 1: use .yaml or .csv", bucket)
+			return nil, fmt.Errorf(
+				"this format would turn %v into a decode bucket, as its query is 1: use .yaml or .csv", bucket)
 		}
 		text = fmt.Appendf(text, "(%d, %d, %d)\n", bucket.Batch, bucket.Query, bucket.Blocks)
 	}
 	return text, nil
+}
+
+// amendTuples keeps each old line whose buckets all stay, and any comment. The new buckets follow.
+func amendTuples(old []byte, buckets bucketing.Set) ([]byte, error) {
+	var tuples tupleReader
+	var text []byte
+	var kept []bucketing.Shape
+	for line := range strings.Lines(string(old)) {
+		onLine, err := tuples.line(line)
+		if err != nil {
+			return nil, err
+		}
+		line = strings.TrimRight(line, "\r\n")
+		if len(bucketing.Set(onLine).Without(buckets)) == 0 {
+			text = fmt.Appendln(text, line)
+			kept = append(kept, onLine...)
+		} else if comment := strings.IndexByte(line, '#'); comment >= 0 {
+			text = fmt.Appendln(text, line[comment:])
+		}
+	}
+	added, err := encodeTuples(buckets.Without(bucketing.NewSet(kept...)))
+	return append(text, added...), err
 }

@@ -1,96 +1,45 @@
 package configfiles
 
 import (
-	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
-// Recording is a usage table with what is known of where it came from. On disk the table stays
-// plain, and the rest goes in NAME.csv.origin beside it.
-type Recording struct {
-	Origin
-	// Runs has, for each run of an engine in the table, its id and how many steps it gave. That is
-	// how [Merge] knows a later snapshot of a run from another run.
-	Runs  map[string]int64 `json:"runs,omitempty"`
-	Usage bucketing.Usage  `json:"-"`
-	// Times is what was measured of each bucket, or nil.
-	Times bucketing.Times `json:"-"`
-	// Warnings say what the reader doubted, for the caller to log. They are not saved.
-	Warnings []string `json:"-"`
-}
-
-// NewRunID returns a random id for one run of an engine.
-func NewRunID() string { return strings.ToLower(rand.Text()[:16]) }
-
-// NewRecording is the usage of one run so far.
-func NewRecording(origin Origin, runID string, usage bucketing.Usage) Recording {
-	return Recording{Origin: origin, Runs: map[string]int64{runID: usage.Steps()}, Usage: usage}
-}
-
-const usageSuffix = ".usage.csv"
-
-// UsagePath is NAME.usage.csv for the bucket file NAME.EXT.
-func UsagePath(bucketPath string) string {
-	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + usageSuffix
-}
-
-func isUsageName(path string) bool { return strings.HasSuffix(strings.ToLower(path), usageSuffix) }
+// maxUsageBytes is the most text that a usage table may hold.
+const maxUsageBytes = 128 << 20
 
 // maxSteps keeps every sum of counts exact, also as a float64.
 const maxSteps = 1 << 53
 
 var errTooManySteps = errors.New("the counts add up to more than the limit of 2^53 steps")
 
+// shapeColumns start each table that has a row for a shape.
+var shapeColumns = []string{"phase", "batch_size", "query_len", "blocks"}
+
 var usageTable = table.Options{MaxBytes: maxUsageBytes, Headers: []table.Header{
-	{Required: []string{"phase", "batch_size", "query_len", "blocks", "count"}},
+	{Required: slices.Concat(shapeColumns, []string{"count"})},
 }}
 
-// ReadUsage reads a usage table, and its origin if it has one. Rows of one shape add up. The error
-// wraps [os.ErrNotExist] only if there is no such table.
-func ReadUsage(path string) (Recording, error) {
-	rows, err := table.Open(path, usageTable)
+// decodeTable reads a usage table. It takes the cells straight from the table reader, because a table
+// can have millions of rows, and recorders that share one read it every second.
+func decodeTable(name string, source io.Reader) (bucketing.Usage, error) {
+	rows, err := table.NewReader(source, name, usageTable)
 	if err != nil {
-		return Recording{}, err
+		return nil, err
 	}
-	usage, err := readRows(rows)
-	if err := errors.Join(err, rows.Close()); err != nil {
-		return Recording{}, err
-	}
-	return withOrigin(path, usage)
-}
-
-// withOrigin reads the origin of a table that has been read. Writers replace the origin first, so
-// in this order it names every run in the table.
-func withOrigin(path string, usage bucketing.Usage) (Recording, error) {
-	recording := Recording{Usage: usage}
-	known := recording.keys()
-	known["runs"] = into(&recording.Runs, node.runs)
-	if err := readOrigin(path, known); err != nil {
-		return Recording{}, err
-	}
-	return recording, nil
-}
-
-func readRows(rows *table.Reader) (bucketing.Usage, error) {
 	usage := bucketing.Usage{}
 	var steps int64
 	for rows.Next() {
-		phase, err := bucketing.ParsePhase(rows.Text(0))
-		rows.Fail(err)
-		shape := bucketing.Shape{Phase: phase, Batch: rows.Int(1), Query: rows.Int(2), Blocks: rows.Int(3)}
-		rows.Fail(shape.Validate())
-		count := int64(rows.Int(4))
-		if steps += count; steps > maxSteps {
+		shape := shapeIn(rows)
+		count := int64(rows.Int(len(shapeColumns)))
+		steps += count
+		if steps > maxSteps {
 			rows.Fail(errTooManySteps)
 		}
 		if count > 0 {
@@ -100,56 +49,31 @@ func readRows(rows *table.Reader) (bucketing.Usage, error) {
 	return usage, rows.Err()
 }
 
-func (n node) runs() (map[string]int64, error) {
-	runs := map[string]int64{}
-	return runs, n.entries(func(id, value node) error {
-		steps, err := value.whole()
-		runs[id.Value] = int64(steps)
-		return err
-	})
+// shapeIn reads the shapeColumns of the current row.
+func shapeIn(rows *table.Reader) bucketing.Shape {
+	phase, err := bucketing.ParsePhase(rows.Text(0))
+	rows.Fail(err)
+	shape := bucketing.Shape{Phase: phase, Batch: rows.Int(1), Query: rows.Int(2), Blocks: rows.Int(3)}
+	rows.Fail(shape.Validate())
+	return shape
 }
 
-// WriteUsage replaces the usage table at path, and its origin.
-func WriteUsage(path string, recording Recording) error {
-	outputs, err := recording.outputs(path, rowsOf(recording.Usage))
+// appendShape writes the shapeColumns of a row, each with its comma.
+func appendShape(text []byte, shape bucketing.Shape) []byte {
+	text = append(text, shape.Phase.String()...)
+	for _, size := range [...]int{shape.Batch, shape.Query, shape.Blocks} {
+		text = strconv.AppendInt(append(text, ','), int64(size), 10)
+	}
+	return append(text, ',')
+}
+
+// WriteTable writes the usage as sorted CSV, without its origin.
+func (r Recording) WriteTable(w io.Writer) error {
+	text, err := encodeUsage(rowsOf(r.Usage))
 	if err != nil {
 		return err
 	}
-	return replace(outputs...)
-}
-
-// outputs encodes r, whose rows are given: the origin, then the table. It refuses what [ReadUsage] would.
-func (r Recording) outputs(path string, rows []row) ([]output, error) {
-	if err := checkUsagePath(path); err != nil {
-		return nil, err
-	}
-	text, err := encodeUsage(rows)
-	if err := errors.Join(err, r.Limits.Validate()); err != nil {
-		return nil, fmt.Errorf("write %s: %w", path, err)
-	}
-	if len(text) > maxUsageBytes {
-		return nil, fmt.Errorf("write %s: %d shapes pass the limit of %d MiB; record to a new path", path, len(r.Usage), maxUsageBytes>>20)
-	}
-	header := r.document()
-	header.Runs = r.Runs
-	origin, err := originOutput(path, header)
-	return []output{origin, {path, text}}, err
-}
-
-// checkUsagePath keeps a table from taking a name that would be read as another format.
-func checkUsagePath(path string) error {
-	if _, err := formatOf(path); err == nil && extension(path) != ".csv" {
-		return fmt.Errorf("%s is the name of a bucket file, and usage is a table: use %s", path, UsagePath(path))
-	}
-	return nil
-}
-
-// WriteTable writes the usage as sorted CSV, which is also the body of an HTTP response.
-func (r Recording) WriteTable(w io.Writer) error {
-	text, err := encodeUsage(rowsOf(r.Usage))
-	if err == nil {
-		_, err = w.Write(text)
-	}
+	_, err = w.Write(text)
 	return err
 }
 
@@ -170,57 +94,31 @@ func rowsOf(usage bucketing.Usage) []row {
 	return rows
 }
 
-// encodeUsage runs every second while recording, under the lock. No cell can need quotes, and gocsv
-// would take as long as all the rest.
+// encodeUsage refuses what [ReadUsage] would. It runs every second while recording, under the lock.
+// No cell can need quotes, and gocsv would take as long as all the rest.
 func encodeUsage(rows []row) ([]byte, error) {
-	text := fmt.Appendln(make([]byte, 0, 24*len(rows)), usageTable.Headers[0])
+	const usualRowBytes = 24
+
+	text := fmt.Appendln(make([]byte, 0, usualRowBytes*len(rows)), usageTable.Headers[0])
 	var steps int64
 	for _, row := range rows {
-		shape, count := row.Shape, row.count
-		switch err := shape.Validate(); {
+		switch err := row.Validate(); {
 		case err != nil:
-			return nil, fmt.Errorf("shape %v: %w", shape, err)
-		case count < 0:
-			return nil, fmt.Errorf("shape %v has a negative count", shape)
-		case count > maxSteps-steps:
+			return nil, fmt.Errorf("shape %v: %w", row.Shape, err)
+		case row.count < 0:
+			return nil, fmt.Errorf("shape %v has a negative count", row.Shape)
+		case row.count > maxSteps-steps:
 			return nil, errTooManySteps
-		case count == 0:
+		case row.count == 0:
 			continue
 		}
-		steps += count
-		text = append(text, shape.Phase.String()...)
-		for _, cell := range [...]int64{int64(shape.Batch), int64(shape.Query), int64(shape.Blocks), count} {
-			text = strconv.AppendInt(append(text, ','), cell, 10)
-		}
+		steps += row.count
+		text = appendShape(text, row.Shape)
+		text = strconv.AppendInt(text, row.count, 10)
 		text = append(text, '\n')
 	}
+	if len(text) > maxUsageBytes {
+		return nil, fmt.Errorf("%d shapes pass the limit of %d MiB; record to a new path", len(rows), maxUsageBytes>>20)
+	}
 	return text, nil
-}
-
-// OriginHeader is the HTTP header that carries a recording's origin beside its table.
-const OriginHeader = "Bucketwarm-Origin"
-
-// Header is the value of [OriginHeader]: the origin and the runs, as one line of JSON.
-func (r Recording) Header() string {
-	text, _ := json.Marshal(r) // strings and whole numbers always encode
-	return string(text)
-}
-
-// DecodeUsage reads what [Recording.WriteTable] and [Recording.Header] wrote. The header may be
-// empty. Errors call the source name.
-func DecodeUsage(name string, body io.Reader, header string) (Recording, error) {
-	var recording Recording
-	if header != "" {
-		if err := errors.Join(json.Unmarshal([]byte(header), &recording), recording.Limits.Validate()); err != nil {
-			return Recording{}, fmt.Errorf("%s: header %s: %w", name, OriginHeader, err)
-		}
-	}
-	rows, err := table.NewReader(body, name, usageTable)
-	if err != nil {
-		return Recording{}, err
-	}
-	if recording.Usage, err = readRows(rows); err != nil {
-		return Recording{}, err
-	}
-	return recording, nil
 }

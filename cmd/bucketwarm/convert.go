@@ -10,16 +10,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 )
 
-// writtenBuckets is the result of a command that only writes a bucket file.
-type writtenBuckets struct {
-	File    string `json:"file"`
-	Graphs  int    `json:"graphs"`
-	Prefill int    `json:"prefill"`
-	Decode  int    `json:"decode"`
-}
-
 func newConvertCommand() *cobra.Command {
 	var flags configfiles.Origin
+	var output configfiles.Output
 	cmd := &cobra.Command{
 		Use:   "convert IN OUT",
 		Short: "Write a bucket file in another format",
@@ -30,29 +23,45 @@ What CSV and text have no place for, such as the limits, goes in OUT.origin, so 
 		Example: `  bucketwarm convert buckets.yaml buckets.txt   # for VLLM_BUCKETING_FROM_FILE`,
 		Args:    cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			file, err := configfiles.ReadFile(args[0])
+			output.Path = args[1]
+			file, err := output.Convert(cmd.Context(), args[0], flags)
 			if err != nil {
 				return err
 			}
-			file.Origin = flags.Or(file.Origin)
-			if file.Buckets, err = (configfiles.Env{}).Buckets(file, file.Limits); err != nil {
-				return err
-			}
-			return writeBuckets(cmd, args[1], file)
+			return printWritten(cmd, output.Path, file)
 		},
 	}
 	addOriginFlags(cmd, &flags)
+	addForceFlag(cmd, &output.Force)
 	addJSONFlag(cmd)
 	return cmd
 }
 
-func writeBuckets(cmd *cobra.Command, path string, file configfiles.File) error {
-	if err := configfiles.WriteFile(path, file); err != nil {
-		return err
+// writtenBuckets is the result of a command that only writes a bucket file.
+type writtenBuckets struct {
+	File    string `json:"file"`
+	Graphs  int    `json:"graphs"`
+	Prefill int    `json:"prefill"`
+	Decode  int    `json:"decode"`
+}
+
+func printWritten(cmd *cobra.Command, path string, file configfiles.File) error {
+	warnOfEach(cmd, file.Warnings)
+	result := writtenBuckets{
+		File:    path,
+		Graphs:  len(file.Buckets),
+		Prefill: len(file.Buckets.Phase(bucketing.Prefill)),
+		Decode:  len(file.Buckets.Phase(bucketing.Decode)),
 	}
-	set := file.Buckets
-	result := writtenBuckets{path, len(set), len(set.Phase(bucketing.Prefill)), len(set.Phase(bucketing.Decode))}
 	return printResult(cmd, result, func(w io.Writer) {
-		fmt.Fprintf(w, "wrote %s: %d buckets (%d prefill, %d decode)\n", path, result.Graphs, result.Prefill, result.Decode)
+		fmt.Fprintf(w, "wrote %s: %d buckets (%d prefill, %d decode)\n",
+			path, result.Graphs, result.Prefill, result.Decode)
 	})
+}
+
+func warnOfEach(cmd *cobra.Command, warnings []string) {
+	log := newLogger(cmd)
+	for _, warning := range warnings {
+		log.Warn().Msg(warning)
+	}
 }

@@ -21,9 +21,14 @@ type Header struct{ Required, Optional []string }
 func (h Header) String() string {
 	names := make([]string, len(h.Required))
 	for i, name := range h.Required {
-		names[i], _, _ = strings.Cut(name, "|")
+		names[i] = firstAlias(name)
 	}
 	return strings.Join(names, ",")
+}
+
+func firstAlias(aliases string) string {
+	name, _, _ := strings.Cut(aliases, "|")
+	return name
 }
 
 var fillers = strings.NewReplacer(" ", "", "_", "", "-", "")
@@ -35,8 +40,9 @@ type match struct {
 	header    int
 	separator rune
 	line      int
-	names     []string
-	cellOf    []int // for each column of the header; -1 if it is absent
+	columns   []string // of the header
+	names     []string // on the line
+	cellOf    []int    // for each column of the header; -1 if it is absent
 	found     int
 	missing   []string
 	fault     error // why the line cannot serve, even with nothing missing
@@ -59,11 +65,12 @@ func (h Header) match(names []string, allowUnknown bool) match {
 			columnOf[fold(alias)] = column
 		}
 	}
-	m := match{names: names, cellOf: slices.Repeat([]int{-1}, len(columns))}
+	m := match{columns: columns, names: names, cellOf: slices.Repeat([]int{-1}, len(columns))}
 	for cell, name := range names {
 		switch column, known := columnOf[fold(name)]; {
 		case known && m.cellOf[column] >= 0:
-			m.fault = fmt.Errorf("columns %s and %s mean the same: remove one", Quote(names[m.cellOf[column]]), Quote(name))
+			first := names[m.cellOf[column]]
+			m.fault = fmt.Errorf("columns %s and %s mean the same: remove one", Quote(first), Quote(name))
 		case known:
 			m.cellOf[column] = cell
 			m.found++
@@ -92,7 +99,8 @@ func findHeader(text *bufio.Reader, options Options) (match, *Error) {
 			names := split(line, separator)
 			for i, header := range options.Headers {
 				m := header.match(names, options.AllowUnknown)
-				if m.header, m.separator, m.line = i, separator, len(titles)+1; m.beats(best) {
+				m.header, m.separator, m.line = i, separator, len(titles)+1
+				if m.beats(best) {
 					best = m
 				}
 			}
@@ -100,7 +108,8 @@ func findHeader(text *bufio.Reader, options Options) (match, *Error) {
 		if best.complete() {
 			return best, best.check(titles)
 		}
-		if titles = append(titles, line); err != nil {
+		titles = append(titles, line)
+		if err != nil {
 			break
 		}
 	}
@@ -127,7 +136,8 @@ func (m match) check(titles []string) *Error {
 			return err != nil
 		})
 		if len(cells) >= m.found && 2*len(numbers) >= m.found {
-			return &Error{Line: i + 1, Err: fmt.Errorf("a row stands above the header on line %d: move the header up", m.line)}
+			err := fmt.Errorf("a row stands above the header on line %d: move the header up", m.line)
+			return &Error{Line: i + 1, Err: err}
 		}
 	}
 	return nil

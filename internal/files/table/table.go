@@ -49,7 +49,7 @@ var errLongRow = fmt.Errorf("a row is longer than the limit of %d MiB: look for 
 
 // Open reads path up to its header. The caller closes the reader.
 func Open(path string, options Options) (*Reader, error) {
-	file, err := open(path, options.MaxBytes)
+	file, err := OpenFile(path, options.MaxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -99,6 +99,9 @@ func (r *Reader) Close() error {
 // Header is the index, in [Options.Headers], of the table's layout.
 func (r *Reader) Header() int { return r.header.header }
 
+// TitleLines is how many lines stand above the header.
+func (r *Reader) TitleLines() int { return r.header.line - 1 }
+
 // Has reports whether the table has a column.
 func (r *Reader) Has(column int) bool { return r.header.cellOf[column] >= 0 }
 
@@ -112,7 +115,8 @@ func (r *Reader) Next() bool {
 			return false
 		}
 		line, _ := r.rows.FieldPos(0)
-		if r.cells, r.line = cells, r.header.line+line; slices.ContainsFunc(cells, isFilled) {
+		r.cells, r.line = cells, r.header.line+line
+		if slices.ContainsFunc(cells, isFilled) {
 			r.checkWidth()
 			return r.err == nil
 		}

@@ -82,7 +82,7 @@ type TextFile struct {
 
 // OpenText opens path and reads it through [Text].
 func OpenText(path string, maxBytes int64) (*TextFile, error) {
-	file, err := open(path, maxBytes)
+	file, err := OpenFile(path, maxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -93,8 +93,8 @@ func OpenText(path string, maxBytes int64) (*TextFile, error) {
 	return &TextFile{text, file}, nil
 }
 
-// open refuses, without reading it, a file that is too large as it lies.
-func open(path string, maxBytes int64) (*os.File, error) {
+// OpenFile is [os.Open], but refuses without reading it a file that is too large as it lies.
+func OpenFile(path string, maxBytes int64) (*os.File, error) {
 	if info, err := os.Stat(path); err == nil && maxBytes > 0 && info.Size() > maxBytes {
 		return nil, &Error{File: path, Err: errTooLarge(maxBytes)}
 	}
@@ -107,13 +107,23 @@ func errTooLarge(maxBytes int64) error {
 
 // ReadText returns all that [OpenText] reads from path.
 func ReadText(path string, maxBytes int64) ([]byte, error) {
-	file, err := OpenText(path, maxBytes)
+	file, err := OpenFile(path, maxBytes)
 	if err != nil {
 		return nil, err
 	}
-	text, err := io.ReadAll(file)
-	if err = errors.Join(err, file.Close()); err != nil {
-		return nil, &Error{File: path, Err: err}
+	defer file.Close() //nolint:errcheck // it was only read
+	return ReadAll(file, path, maxBytes)
+}
+
+// ReadAll returns all that [Text] reads from source. Errors call it name.
+func ReadAll(source io.Reader, name string, maxBytes int64) ([]byte, error) {
+	reader, err := Text(source, maxBytes)
+	if err != nil {
+		return nil, &Error{File: name, Err: err}
+	}
+	text, err := io.ReadAll(reader)
+	if err != nil {
+		return nil, &Error{File: name, Err: err}
 	}
 	return text, nil
 }
@@ -130,7 +140,8 @@ func (a *allowance) Read(p []byte) (int, error) {
 		return 0, a.err
 	}
 	n, err := a.r.Read(p[:min(int64(len(p)), a.left+1)])
-	if a.left -= int64(n); a.left < 0 {
+	a.left -= int64(n)
+	if a.left < 0 {
 		return n - 1, a.err
 	}
 	return n, err
