@@ -6,39 +6,47 @@ import (
 	"os"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 )
 
-// Choice is the buckets in force.
+// Choice is the buckets to warm, and what is known of the traffic that they were made for.
 type Choice struct {
-	// Buckets is the set as the engine holds it.
+	// Buckets is the set as the engine will hold it.
 	Buckets bucketing.Set
-	// FromFile is false if Buckets is the default set.
+	// FromFile is false if Buckets is the engine's own list.
 	FromFile bool
-	// PlannedPaddingPct is how much Buckets pad the usage that lies beside the file, by the
-	// reference cost. It is nil if there is no such usage.
+	// Criteria are what the file was judged and completed by. They are zero without a file.
+	Criteria bucketing.Criteria
+
+	// Expected is the usage that was recorded beside the file, or nil.
+	Expected bucketing.Usage
+	// Cost is the best guide to step times: the file's own cost, or else one fitted to the times
+	// beside it, or else [bucketing.UnmeasuredCost].
+	Cost *bucketing.CostModel
+	// PlannedPaddingPct is how much Buckets pad the Expected usage, by Cost. It is nil without any.
 	PlannedPaddingPct *float64
 }
 
-// Load reads the bucket file to warm. It returns nil if the default buckets are in force: there is
-// no path, this is a calibration, or the file is missing. It does not use c.Rules, so the file's
-// limits can help to make them.
+// Load reads the bucket file to warm. It returns nil if the engine is to keep its own list: there is
+// no path, this is a calibration, or the file is missing. It does not use c.Rules, so it can be
+// called before the engine has started.
 func (c Config) Load() (*configfiles.File, error) {
 	if c.Env.BucketPath == "" || c.Env.Calibrate {
 		return nil, nil
 	}
 	file, err := configfiles.ReadFile(c.Env.BucketPath)
-	switch {
-	case errors.Is(err, os.ErrNotExist):
+	if errors.Is(err, os.ErrNotExist) {
 		return nil, c.FallBack(fmt.Errorf("%w; calibrate first, or correct VLLM_HPU_BUCKET_CFG", err))
-	case err != nil:
+	}
+	if err != nil {
 		return nil, err
 	}
+	c.warn(file.Warnings)
 	return &file, nil
 }
 
-// FallBack logs why the default buckets must take the place of the file's. If c is strict, it
+// FallBack logs why the engine's own list must take the place of the file. If c is strict, it
 // returns that as an error.
 func (c Config) FallBack(cause error) error {
 	if c.Strict {
@@ -48,85 +56,98 @@ func (c Config) FallBack(cause error) error {
 	return nil
 }
 
-// Choose returns the buckets to warm under c.Rules, given the result of [Config.Load]. It logs each
-// bucket that it skips, and each that it adds to close a hole.
+// Choose returns the buckets to warm under c.Rules, given the result of [Config.Load].
+//
+// It keeps each of the file's buckets that the engine can run. It then adds the fewest that make the
+// set safe by the file's own criteria, and that hold every step recorded beside the file. One log
+// line sums that up. The line does not say that the set is in force: only the engine can.
 func (c Config) Choose(file *configfiles.File) (Choice, error) {
-	for _, line := range c.Env.Ignored(file) {
-		c.Log.Warn().Msg(line)
-	}
-	defaults := Choice{Buckets: c.Rules.Default()}
+	c.warn(c.Env.Ignored(file))
 	if file == nil {
-		return defaults, nil
+		return c.ownList(), nil
 	}
 	path := c.Env.BucketPath
 	if err := file.Agree(path, c.origin(), "this run"); err != nil {
 		c.Log.Warn().Msgf("%v: its buckets may suit this run badly, so plan again", err)
 	}
-	listed, err := c.Env.Buckets(*file, c.Rules.Limits())
-	if err != nil {
-		return Choice{}, fmt.Errorf("%s: %w", path, err)
-	}
-	completion, err := c.complete(listed, file.Planned)
-	if err != nil {
-		return defaults, c.FallBack(fmt.Errorf("complete %s: %w", path, err))
-	}
-	for _, skipped := range completion.Skipped {
-		c.Log.Warn().Msgf("skipped a bucket: %v", skipped)
-	}
-	for _, bucket := range completion.Added {
-		c.Log.Warn().Msgf("added %v to make the set safe", bucket)
-	}
-	c.Log.Info().Str("file", path).Int("buckets", len(completion.Buckets)).Int("added", len(completion.Added)).
-		Int("skipped", len(completion.Skipped)).Int("default_buckets", len(defaults.Buckets)).Msg("loaded the bucket file")
-	return Choice{Buckets: completion.Buckets, FromFile: true, PlannedPaddingPct: c.plannedPadding(completion.Buckets)}, nil
+	return c.chooseFrom(path, *file, c.recordingBeside(path))
 }
 
-func (c Config) cost() bucketing.Cost { return bucketing.ReferenceCost(c.Rules.Limits().BlockSize) }
+// ownList is the choice to leave the engine alone.
+func (c Config) ownList() Choice {
+	return Choice{Buckets: c.Rules.Default(), Cost: bucketing.UnmeasuredCost(c.Rules.Limits().BlockSize)}
+}
 
-// complete adds nothing to a set without holes, however it pads: it may have been planned with a
-// measured cost or a looser bound.
-func (c Config) complete(listed bucketing.Set, planned bool) (plan.Completion, error) {
-	safety := bucketing.Check(c.Rules, c.cost(), listed)
+// chooseFrom is [Config.Choose] for a file and its traffic that are in memory. Messages call the
+// file by name.
+func (c Config) chooseFrom(name string, file configfiles.File, recording configfiles.Recording) (Choice, error) {
+	listed, err := c.Env.Buckets(file, c.Rules.Limits())
+	if err != nil {
+		return Choice{}, fmt.Errorf("%s: %w", name, err)
+	}
+	criteria := c.criteriaOf(file, listed)
+	completion, err := c.complete(listed, recording.Usage, criteria)
+	if err != nil {
+		return c.ownList(), c.FallBack(fmt.Errorf("complete %s: %w", name, err))
+	}
 	if c.Env.NoCover {
-		return c.asListed(listed, safety), nil
-	}
-	var options plan.Options
-	if safety.Covered && safety.WorstSlowdown > bucketing.DefaultMaxSlowdown {
-		options.MaxSlowdown = safety.WorstSlowdown
-		if !planned {
-			c.Log.Warn().Msgf("by the reference cost, %v runs %.1f times slower than on the default buckets; see bucketwarm check",
-				safety.Slowest, safety.WorstSlowdown)
+		if err := c.reportHoles(name, completion.Buckets, recording.Usage, criteria); err != nil {
+			return Choice{}, err
 		}
 	}
-	return plan.Complete(c.Rules, listed, options)
+
+	choice := Choice{
+		Buckets:  completion.Buckets,
+		FromFile: true,
+		Criteria: criteria,
+		Cost:     c.bestCost(file, recording.Times),
+	}
+	if len(recording.Usage) > 0 {
+		choice.Expected = recording.Usage
+		choice.PlannedPaddingPct = new(bucketing.Evaluate(c.Rules, choice.Cost, choice.Buckets, recording.Usage).PaddingPct)
+	}
+	c.logCompletion(name, listed, completion, choice.Cost)
+	return choice, nil
 }
 
-// asListed keeps what the engine can use of listed, and adds nothing.
-func (c Config) asListed(listed bucketing.Set, safety bucketing.Safety) plan.Completion {
-	var kept plan.Completion
-	kept.Buckets, _ = c.Rules.Load(listed)
-	for _, problem := range safety.Problems {
-		if !kept.Buckets.Contains(problem.Bucket) {
-			kept.Skipped = append(kept.Skipped, problem)
-		}
+// recordingBeside reads the usage table beside a bucket file. The file can do without it, so a table
+// that is missing, faulty or another engine's gives the zero Recording.
+func (c Config) recordingBeside(bucketPath string) configfiles.Recording {
+	path := configfiles.UsagePath(bucketPath)
+	recording, err := configfiles.ReadUsage(path)
+	if errors.Is(err, os.ErrNotExist) {
+		return configfiles.Recording{}
 	}
-	for _, bucket := range safety.Unreachable {
-		kept.Skipped = append(kept.Skipped, bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it"})
+	if err == nil {
+		// Steps that ran under other limits may run again, as long as a block is the same size.
+		sameShapes := configfiles.Origin{Engine: c.Rules.Engine()}
+		sameShapes.Limits.BlockSize = c.Rules.Limits().BlockSize
+		err = recording.Agree(path, sameShapes, "this run")
 	}
-	kept.Buckets = kept.Buckets.Without(safety.Unreachable)
-	if !safety.Covered {
-		c.Log.Warn().Msgf("BUCKETWARM_COVER=false leaves shapes without a bucket, such as %v", safety.Uncovered[0])
+	if err != nil {
+		c.Log.Warn().Err(err).Msg("ignoring the usage beside the bucket file, so the planned padding is unknown")
+		return configfiles.Recording{}
 	}
-	return kept
+	c.warn(recording.Warnings)
+	return recording
 }
 
-func (c Config) plannedPadding(buckets bucketing.Set) *float64 {
-	recording, err := configfiles.ReadUsage(configfiles.UsagePath(c.Env.BucketPath))
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
-		c.Log.Warn().Err(err).Msg("the planned padding is unknown")
+// bestCost returns the file's cost unless that is a mere guess, and else the one that times show.
+func (c Config) bestCost(file configfiles.File, times bucketing.Times) *bucketing.CostModel {
+	fitted := costfit.FromTimes(times, c.Rules.Limits().BlockSize)
+	if file.Criteria.Cost == nil {
+		return fitted
 	}
-	if len(recording.Usage) == 0 {
-		return nil
+	stated := file.Criteria.For(c.Rules).Cost
+	isGuess := stated.Assumed && len(stated.Measured) == 0
+	if isGuess && len(fitted.Measured) > 0 {
+		return fitted
 	}
-	return new(bucketing.Evaluate(c.Rules, c.cost(), buckets, recording.Usage).PaddingPct)
+	return stated
+}
+
+func (c Config) warn(lines []string) {
+	for _, line := range lines {
+		c.Log.Warn().Msg(line)
+	}
 }

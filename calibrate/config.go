@@ -1,9 +1,11 @@
-// Package calibrate records the shapes that a server runs, saves the buckets for them, and warms
-// only those at the next start.
+// Package calibrate records the shapes that a server runs and the time that they take, saves the
+// buckets for them, and warms only those at the next start.
 //
-// A [Runtime] does all of that around any backend. Its parts also serve an engine that keeps its
-// own graphs: [Config.Load] and [Config.Choose] give the buckets to warm, and a [Saver] writes down
-// the steps.
+// A [Runtime] does all of that around any backend: [FromEnv] gives its [Config], [Start] warms it,
+// and [Runtime.Run] runs each forward pass.
+//
+// Its parts also serve an engine that keeps its own graphs. [Config.Load] and [Config.Choose] give
+// the buckets to warm, and a [Saver] writes down the steps and their times.
 package calibrate
 
 import (
@@ -17,20 +19,24 @@ import (
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
-// Config says what to warm and what to record. With only Rules set, that is their default buckets
-// and nothing.
+// Config says what to warm and what to record. With only Rules set, it warms the engine's own list
+// and saves nothing.
 type Config struct {
-	Env   configfiles.Env
+	// Env names the files to load and to record to.
+	Env configfiles.Env
+	// Rules have the engine's true limits and its own list.
 	Rules bucketing.Rules
 	// Model is saved with the traffic, so that two models never share a file. It may be empty.
 	Model string
-	// Strict turns every fall-back to the default buckets into an error.
+	// Strict makes it an error to fall back to the engine's own list, or to start on a set in which
+	// some shape is known to have no warm bucket.
 	Strict bool
 	// Log is silent if it is the zero Logger.
 	Log zerolog.Logger
 
-	// Budget and OnProgress are a [Runtime]'s [warmup.Options].
+	// The rest are a [Runtime]'s [warmup.Options].
 	Budget     warmup.Budget
+	ReadyAt    warmup.ReadyAt
 	OnProgress func(warmup.Progress)
 }
 
@@ -43,27 +49,34 @@ func FromEnv(limits bucketing.Limits) (Config, error) {
 	return NewConfig(env, limits)
 }
 
-// NewConfig returns the built-in rules for limits, with the default set and the budget that env
-// selects. Limits that are zero take the values of [builtin.DefaultLimits]. In an Env that
-// names no prompt strategy, such as one written by hand, a share of zero means the default.
+// NewConfig returns the built-in rules for limits, with the own list and the memory budget that env
+// selects. Limits that are zero take the values of [builtin.DefaultLimits].
+//
+// An Env that was read from the environment always names a prompt strategy. One that names none was
+// filled in by hand, so a share of zero in it means the default.
 func NewConfig(env configfiles.Env, limits bucketing.Limits) (Config, error) {
 	rules, err := builtin.New(limits, env.Defaults)
 	if err != nil {
 		return Config{}, err
 	}
-	if env.GraphPromptStrategy == "" { // written by hand, so a zero share was left out and not chosen
-		defaults, _ := configfiles.ParseEnv(nil) // nothing in it can be wrong
+	if env.GraphPromptStrategy == "" {
+		defaults, err := configfiles.ParseEnv(nil)
+		if err != nil {
+			return Config{}, err
+		}
 		env.GraphReservedMem = cmp.Or(env.GraphReservedMem, defaults.GraphReservedMem)
 		env.GraphPromptRatio = cmp.Or(env.GraphPromptRatio, defaults.GraphPromptRatio)
 	}
-	return Config{Env: env, Rules: rules, Budget: warmup.Budget{
+	budget := warmup.Budget{
 		ReservedMem:    &env.GraphReservedMem,
 		PromptRatio:    &env.GraphPromptRatio,
 		PromptStrategy: env.GraphPromptStrategy,
 		DecodeStrategy: env.GraphDecodeStrategy,
-	}}, nil
+	}
+	return Config{Env: env, Rules: rules, Budget: budget}, nil
 }
 
+// origin describes the engine that c configures.
 func (c Config) origin() configfiles.Origin {
 	return configfiles.Origin{Engine: c.Rules.Engine(), Model: c.Model, Limits: c.Rules.Limits()}
 }

@@ -1,19 +1,18 @@
 package calibrate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 )
 
 const (
@@ -22,227 +21,199 @@ const (
 	lockPatience = 15 * time.Second
 )
 
-// Saver is a [Recorder] that adds its steps to the files that the environment names: the bucket
-// file and its usage when calibrating, and the table of BUCKETWARM_RECORD. It saves every second
-// while there are new steps, on a goroutine of its own. It is safe for concurrent use.
+// Saver is a [Recorder] that also takes times, and adds both to the files that the environment names:
+// the bucket file and its usage when calibrating, and the table of BUCKETWARM_RECORD. It saves every
+// second while there are new steps, on a goroutine of its own. It is safe for concurrent use.
 type Saver struct {
 	Recorder
-	env   configfiles.Env
+	timer *timer
 	log   zerolog.Logger
 	runID string
 
-	stop    chan struct{}
-	saving  sync.WaitGroup
-	closing sync.Once
-	outcome error // of Close
-
-	mu     sync.Mutex
-	engine *engine
+	engineLock sync.Mutex
+	engine     *engineState
 
 	sinks []*sink // used by one save at a time
+
+	stop   chan struct{}
+	saving sync.WaitGroup
+	close  func() error // runs once
 }
 
-// engine is what is known of the engine that runs the steps.
-type engine struct {
-	origin  configfiles.Origin
-	rules   bucketing.Rules // nil while limits are missing
+// engineState is what is known of the engine at some moment. It is replaced, and never changed.
+type engineState struct {
+	origin configfiles.Origin
+	// rules and buckets are nil until [Saver.Use] has been called.
+	rules   bucketing.Rules
 	buckets bucketing.Set
 }
 
-// sink is one usage table, with its bucket file if it has one.
-type sink struct {
-	bucketPath, usagePath string
-
-	engine  *engine // that store was made for
-	store   *configfiles.Store
-	mark    mark            // of the steps that have been taken from the recorder
-	unsaved bucketing.Usage // those of them that are still to be saved
-	steps   int64           // saved by this run
-	used    bucketing.Set   // the buckets that they ran in
-	latest  configfiles.Saved
-}
-
-// NewSaver starts saving, or says now why it could not: a path is not writable, or holds the traffic
-// of another engine, model or limits. origin may be partly unknown. If env names no file, the Saver
-// only counts.
+// NewSaver starts saving. origin may be partly unknown. If env names no file, the Saver keeps
+// everything in memory. Until [Saver.Use] is called it saves no buckets. The caller must close it.
 //
-// Until [Saver.Use] is called it saves the usage alone. The caller must close it.
+// A calibration has no other purpose than its files, so it is an error if they cannot be written, or
+// hold the traffic of another engine, model or limits. The table of BUCKETWARM_RECORD never stops a
+// server: if it has such a fault, it is left whole and the traffic goes to a table beside it.
 func NewSaver(env configfiles.Env, origin configfiles.Origin, log zerolog.Logger) (*Saver, error) {
-	s := &Saver{env: env, log: log, runID: configfiles.NewRunID(), stop: make(chan struct{}), engine: &engine{origin: origin}}
+	if env.Calibrate && env.BucketPath == "" {
+		return nil, errors.New("a calibration needs a BucketPath to save to")
+	}
+	s := &Saver{
+		timer:  newTimer(origin.Limits.BlockSize),
+		log:    log,
+		runID:  configfiles.NewRunID(),
+		engine: &engineState{origin: origin},
+		stop:   make(chan struct{}),
+	}
+	s.close = sync.OnceValue(s.finish)
+
+	calibrationTable := configfiles.UsagePath(env.BucketPath)
 	if env.Calibrate {
-		if env.BucketPath == "" {
-			return nil, errors.New("a calibration needs a BucketPath to save to")
-		}
-		s.sinks = append(s.sinks, &sink{bucketPath: env.BucketPath, usagePath: configfiles.UsagePath(env.BucketPath)})
+		calibration := newSink(calibrationTable, s.runID, log)
+		calibration.bucketPath = env.BucketPath
+		calibration.completes = !env.NoCover
+		s.sinks = append(s.sinks, calibration)
 	}
-	if env.RecordPath != "" && (!env.Calibrate || !samePath(env.RecordPath, s.sinks[0].usagePath)) {
-		s.sinks = append(s.sinks, &sink{usagePath: env.RecordPath})
+	alreadySaved := env.Calibrate && atomicfile.SamePath(env.RecordPath, calibrationTable)
+	if env.RecordPath != "" && !alreadySaved {
+		s.sinks = append(s.sinks, newSink(env.RecordPath, s.runID, log))
 	}
-	if err := s.check(origin); err != nil {
+	if err := s.checkCalibration(origin); err != nil {
 		return nil, err
 	}
+
 	for _, sink := range s.sinks {
-		sink.mark, sink.unsaved = mark{}, bucketing.Usage{}
-		log.Info().Str("file", cmp.Or(sink.bucketPath, sink.usagePath)).Msg("recording the traffic")
+		sink.follow(s.engine, nil)
+		log.Info().Str("file", sink.name()).Msg("recording the traffic")
 	}
-	if len(s.sinks) > 0 {
-		s.saving.Go(s.saveEverySecond)
-	}
+	s.saving.Go(s.saveEverySecond)
 	return s, nil
 }
 
-func samePath(a, b string) bool {
-	a, errA := filepath.Abs(a)
-	b, errB := filepath.Abs(b)
-	return errA == nil && errB == nil && a == b
-}
-
-func (s *Saver) check(origin configfiles.Origin) error {
+// checkCalibration says what would keep an engine of that origin from saving its calibration.
+func (s *Saver) checkCalibration(origin configfiles.Origin) error {
 	for _, sink := range s.sinks {
-		store := configfiles.Store{BucketPath: sink.bucketPath, UsagePath: sink.usagePath, Origin: origin}
-		if err := store.Check(); err != nil {
-			return err
+		if sink.bucketPath != "" {
+			store := configfiles.Store{BucketPath: sink.bucketPath, Origin: origin}
+			return store.Check()
 		}
 	}
 	return nil
 }
 
-// Use gives the engine's rules and the buckets that it holds, which tell what bucket each step ran
-// in. Call it again if they change. The error says that the files were made for other limits, and
-// then no save can succeed.
-func (s *Saver) Use(rules bucketing.Rules, buckets bucketing.Set) error {
-	s.mu.Lock()
-	before := s.engine.origin
-	origin := configfiles.Origin{Engine: rules.Engine(), Model: before.Model, Limits: rules.Limits()}
-	s.engine = &engine{origin, rules, buckets}
-	s.mu.Unlock()
-	if origin.Equal(before) {
-		return nil
-	}
-	return s.check(origin)
+// AddStep takes the time of one whole engine step, and the bucket of each of its passes. It counts no
+// shape; [Recorder.Record] does that. See [costfit.Collector.AddStep] for what the time must hold.
+// It allocates nothing, and does not keep the slice.
+func (s *Saver) AddStep(buckets []bucketing.Shape, took time.Duration) {
+	s.timer.addStep(buckets, took)
 }
 
-func (s *Saver) current() *engine {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+// AddWarmup takes the time to compile a bucket and run it once, and the memory that its graph keeps.
+// Either may be zero if it is unknown.
+func (s *Saver) AddWarmup(bucket bucketing.Shape, took time.Duration, bytes int64) {
+	s.timer.withCollector(func(collector *costfit.Collector) { collector.AddWarmup(bucket, took, bytes) })
+}
+
+// Learn takes what the engine has reported of itself since the start, such as its own list, its
+// version and its device. The files carry that from the next save on. Zero fields change nothing.
+func (s *Saver) Learn(reported configfiles.Origin) {
+	s.changeEngine(func(engine *engineState) { engine.origin = reported.Or(engine.origin) })
+}
+
+// Use gives the engine's rules and the buckets that it holds, which tell what bucket each step ran
+// in. Call it again if they change. The error says that the files of a calibration were made for
+// other limits, and then no save to them can succeed.
+func (s *Saver) Use(rules bucketing.Rules, buckets bucketing.Set) error {
+	before, after := s.changeEngine(func(engine *engineState) {
+		engine.origin.Engine = rules.Engine()
+		engine.origin.Limits = rules.Limits()
+		engine.rules = rules
+		engine.buckets = buckets
+	})
+	s.timer.withCollector(func(collector *costfit.Collector) { collector.BlockSize = rules.Limits().BlockSize })
+	if before.rules != nil && after.origin.Equal(before.origin) {
+		return nil
+	}
+	return s.checkCalibration(after.origin)
+}
+
+// changeEngine replaces the state of the engine with a changed copy.
+func (s *Saver) changeEngine(change func(*engineState)) (before, after *engineState) {
+	s.engineLock.Lock()
+	defer s.engineLock.Unlock()
+	before = s.engine
+	after = new(*before)
+	change(after)
+	s.engine = after
+	return before, after
+}
+
+func (s *Saver) currentEngine() *engineState {
+	s.engineLock.Lock()
+	defer s.engineLock.Unlock()
 	return s.engine
 }
 
-// Recording returns this run's traffic so far, and whether it is being saved.
+// Recording returns this run's traffic and times so far, and whether they are being saved.
 func (s *Saver) Recording() (recording configfiles.Recording, saved bool) {
-	return configfiles.NewRecording(s.current().origin, s.runID, s.Usage()), len(s.sinks) > 0
+	recording = configfiles.NewRecording(s.currentEngine().origin, s.runID, s.Usage())
+	s.timer.withCollector(func(collector *costfit.Collector) { recording.Times = collector.Times() })
+	return recording, len(s.sinks) > 0
 }
 
+// saveEverySecond logs a failure once, and not again while its cause stays the same.
 func (s *Saver) saveEverySecond() {
 	ticker := time.NewTicker(saveInterval)
 	defer ticker.Stop()
-	var reported string
+	lastFailure := ""
 	for {
 		select {
 		case <-s.stop:
 			return
 		case <-ticker.C:
 		}
-		if err := s.save(); err == nil {
-			reported = ""
-		} else if err.Error() != reported {
-			reported = err.Error()
+		err := s.save()
+		switch {
+		case err == nil:
+			lastFailure = ""
+		case err.Error() != lastFailure:
+			lastFailure = err.Error()
 			s.log.Error().Err(err).Msg("could not save the traffic; it is kept, and tried again every second")
 		}
 	}
 }
 
+// save hands each sink what is new, and has it write that and whatever it could not write before.
 func (s *Saver) save() error {
 	ctx, cancel := context.WithTimeout(context.Background(), lockPatience)
 	defer cancel()
+
+	var times bucketing.Times
+	s.timer.withCollector(func(collector *costfit.Collector) { times = collector.Take() })
 	var errs []error
 	for _, sink := range s.sinks {
-		errs = append(errs, s.saveTo(ctx, sink))
+		s.collectSince(sink.seen, sink.unsavedUsage)
+		sink.unsavedTimes.Add(times)
+		// The engine is read after the steps, so that it is never older than they are.
+		if engine := s.currentEngine(); engine != sink.engine {
+			sink.follow(engine, s.Usage())
+		}
+		errs = append(errs, sink.save(ctx))
 	}
 	return errors.Join(errs...)
 }
 
-func (s *Saver) saveTo(ctx context.Context, sink *sink) error {
-	if s.advance(sink.mark, sink.unsaved); len(sink.unsaved) == 0 {
-		return nil
-	}
-	if engine := s.current(); sink.engine != engine {
-		sink.engine, sink.store, sink.used = engine, s.newStore(sink, engine), nil
-		sink.note(s.Usage())
-	}
-	sink.note(sink.unsaved)
-	saved, err := sink.store.Update(ctx, sink.unsaved, sink.used)
-	if err != nil {
-		return err
-	}
-	sink.steps, sink.latest = sink.steps+sink.unsaved.Steps(), saved
-	clear(sink.unsaved)
-	return nil
-}
-
-// note adds the buckets that usage ran in to those used, if there is a file for them.
-func (s *sink) note(usage bucketing.Usage) {
-	if s.store.BucketPath != "" {
-		s.used = s.used.Union(bucketing.Used(s.engine.rules, s.engine.buckets, usage))
-	}
-}
-
-func (s *Saver) newStore(sink *sink, engine *engine) *configfiles.Store {
-	store := &configfiles.Store{UsagePath: sink.usagePath, Origin: engine.origin, RunID: s.runID}
-	if engine.rules == nil {
-		return store
-	}
-	store.BucketPath = sink.bucketPath
-	if !s.env.NoCover {
-		store.Complete = func(used bucketing.Set) (bucketing.Set, error) {
-			completion, err := plan.Complete(engine.rules, used, plan.Options{})
-			return completion.Buckets, err
-		}
-	}
-	return store
-}
-
 // Close saves what is left, and logs what the files now hold. Later calls return the same error.
-func (s *Saver) Close() error {
-	s.closing.Do(func() {
-		close(s.stop)
-		s.saving.Wait()
-		if err := s.save(); err != nil {
-			s.outcome = fmt.Errorf("save the traffic: %w", err)
-			return
-		}
-		for _, sink := range s.sinks {
-			s.summarize(sink)
-		}
-	})
-	return s.outcome
-}
+func (s *Saver) Close() error { return s.close() }
 
-func (s *Saver) summarize(sink *sink) {
-	steps, saved := sink.steps, sink.latest
-	if steps == 0 {
-		s.log.Warn().Msgf("there was no traffic, so %s is unchanged", cmp.Or(sink.bucketPath, sink.usagePath))
-		return
+func (s *Saver) finish() error {
+	close(s.stop)
+	s.saving.Wait()
+	if err := s.save(); err != nil {
+		return fmt.Errorf("save the traffic: %w", err)
 	}
-	s.log.Info().Str("file", sink.usagePath).Int64("steps", steps).Int64("steps_in_file", saved.Recording.Usage.Steps()).Msg("saved the usage")
-	switch {
-	case sink.bucketPath == "":
-		return
-	case sink.engine.rules == nil:
-		s.log.Warn().Msgf("the engine's limits stayed unknown, so no buckets were saved; give them to: bucketwarm plan %s -o %s", sink.usagePath, sink.bucketPath)
-		return
-	case saved.Incomplete != nil:
-		s.log.Warn().Err(saved.Incomplete).Msgf("the buckets in %s could not be made safe", sink.bucketPath)
-	case saved.File.Planned:
-		s.log.Info().Msgf("%s is a plan, so its %d buckets stay as they are", sink.bucketPath, len(saved.File.Buckets))
-	default:
-		s.log.Info().Str("file", sink.bucketPath).Int("buckets", len(saved.File.Buckets)).Int("added_for_safety", len(saved.File.ForSafety)).Msg("saved the buckets")
+	for _, sink := range s.sinks {
+		sink.logSummary()
 	}
-	if advice := s.log.Info(); advice.Enabled() { // a plan is not worth making unread
-		rules := sink.engine.rules
-		if planned, err := plan.Plan(rules, saved.Recording.Usage, plan.Options{}); err == nil {
-			advice.Msgf("a plan would warm %d graphs, where the file has %d and the default %d: bucketwarm plan %s -o %[4]s",
-				len(planned.Buckets), len(saved.File.Buckets), len(rules.Default()), sink.bucketPath)
-		}
-	}
+	return nil
 }
