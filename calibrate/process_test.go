@@ -107,7 +107,8 @@ func TestSIGKILLLeavesFilesThatLoadAndGrow(t *testing.T) {
 			if r := start(t, loading(t, path)); !r.Choice().FromFile || survived == 0 {
 				t.Errorf("%d steps survived, and the next start chose %+v", survived, r.Choice())
 			}
-			if serve(t, calibrating(t, path), decode(1, 1)); usageBeside(path).Steps() != survived+1 {
+			serve(t, calibrating(t, path), decode(1, 1))
+			if usageBeside(path).Steps() != survived+1 {
 				t.Errorf("%d steps after adding one to %d", usageBeside(path).Steps(), survived)
 			}
 		})

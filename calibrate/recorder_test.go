@@ -19,15 +19,18 @@ import (
 func TestRecorderCountsAnyValidShape(t *testing.T) {
 	shapes := rapid.Custom(func(t *rapid.T) bucketing.Shape {
 		return bucketing.Shape{
-			Phase: bucketing.Phase(rapid.IntRange(0, 1).Draw(t, "phase")), Batch: rapid.IntRange(0, bucketing.MaxBatch+1).Draw(t, "batch"),
-			Query: rapid.IntRange(1, bucketing.MaxQuery+1).Draw(t, "query"), Blocks: rapid.IntRange(-1, bucketing.MaxBlocks+1).Draw(t, "blocks"),
+			Phase:  bucketing.Phase(rapid.IntRange(0, 1).Draw(t, "phase")),
+			Batch:  rapid.IntRange(0, bucketing.MaxBatch+1).Draw(t, "batch"),
+			Query:  rapid.IntRange(1, bucketing.MaxQuery+1).Draw(t, "query"),
+			Blocks: rapid.IntRange(-1, bucketing.MaxBlocks+1).Draw(t, "blocks"),
 		}
 	})
 	seeded.Check(t, func(t *rapid.T) {
 		var recorder Recorder
 		want := bucketing.Usage{}
 		for _, shape := range rapid.SliceOf(shapes).Draw(t, "shapes") {
-			if recorder.Record(shape); shape.Validate() == nil {
+			recorder.Record(shape)
+			if shape.Validate() == nil {
 				want[shape]++
 			}
 		}
@@ -71,7 +74,8 @@ func traffic(n int) []bucketing.Shape {
 	random, shapes := rand.New(rand.NewPCG(1, 2)), make([]bucketing.Shape, n)
 	for i := range shapes {
 		batch := 1 + random.IntN(128)
-		if shapes[i] = bucketing.DecodeShape(batch, batch+random.IntN(20*batch)); i%10 == 0 {
+		shapes[i] = bucketing.DecodeShape(batch, batch+random.IntN(20*batch))
+		if i%10 == 0 {
 			shapes[i] = bucketing.PrefillShape(1, 1+random.IntN(2048), random.IntN(32))
 		}
 	}
@@ -80,9 +84,12 @@ func traffic(n int) []bucketing.Shape {
 
 // scheduled lists the shapes of n passes as a busy server runs them, one after another.
 func scheduled(rules bucketing.Rules, n int) (shapes []bucketing.Shape) {
-	random, s, splitter := rand.New(rand.NewPCG(1, 2)), must(scheduler.New(scheduler.Config{Limits: rules.Limits()})), scheduler.NewSplitter(rules)
+	random := rand.New(rand.NewPCG(1, 2))
+	s := must(scheduler.New(scheduler.Config{Limits: rules.Limits()}))
+	splitter := scheduler.NewSplitter(rules)
 	for len(shapes) < n {
-		if load := 0.02 + 0.4*float64(len(shapes))/float64(n); s.Idle() || random.Float64() < load {
+		load := 0.02 + 0.4*float64(len(shapes))/float64(n)
+		if s.Idle() || random.Float64() < load {
 			must(0, s.Add(&scheduler.Sequence{Prompt: 1 + random.IntN(3000), Output: 1 + random.IntN(500)}))
 		}
 		for _, pass := range splitter.Split(s.Schedule()) {
@@ -101,7 +108,9 @@ func BenchmarkStep(b *testing.B) {
 		name   string
 		shapes []bucketing.Shape
 	}{
-		{"scheduled-1x", scheduled(config.Rules, 50_000)}, {"scheduled-10x", scheduled(config.Rules, 500_000)}, {"random", traffic(50_000)},
+		{"scheduled-1x", scheduled(config.Rules, 50_000)},
+		{"scheduled-10x", scheduled(config.Rules, 500_000)},
+		{"random", traffic(50_000)},
 	} {
 		each := func(b *testing.B, step func(bucketing.Shape)) {
 			for _, shape := range slices.Repeat(steps.shapes, 2) { // until the tables have stopped growing

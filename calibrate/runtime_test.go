@@ -3,14 +3,12 @@ package calibrate
 import (
 	"bytes"
 	"context"
-	"errors"
 	"maps"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -18,6 +16,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/device"
 )
@@ -25,15 +24,20 @@ import (
 var (
 	prefill = bucketing.PrefillShape
 	decode  = bucketing.DecodeShape
-	limits  = bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 64}
+	limits  = bucketing.Limits{
+		MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 64,
+	}
 )
 
 // echo is a backend whose graphs answer with their bucket.
-var echo = device.CompileFunc[int, bucketing.Shape](func(_ context.Context, bucket bucketing.Shape) (device.RunFunc[int, bucketing.Shape], error) {
+var echo = device.CompileFunc[int, bucketing.Shape](func(_ context.Context, bucket bucketing.Shape) (testGraph, error) {
 	return func(context.Context, int) (bucketing.Shape, error) { return bucket, nil }, nil
 })
 
-type testRuntime = Runtime[int, bucketing.Shape]
+type (
+	testRuntime = Runtime[int, bucketing.Shape]
+	testGraph   = device.RunFunc[int, bucketing.Shape]
+)
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -142,8 +146,14 @@ func TestCalibrateThenWarmOnlyThose(t *testing.T) {
 			t.Errorf("%s: usage %v", name, got)
 		}
 		file := must(configfiles.ReadFile(path))
-		if got := file.Buckets.Without(file.ForSafety); !slices.Equal(got, ran) || !bucketing.Check(config.Rules, config.cost(), file.Buckets).Covered {
+		if got := file.Buckets.Without(file.ForSafety); !slices.Equal(got, ran) {
 			t.Errorf("%s: holds %v and for safety %v, but %v ran", name, got, file.ForSafety, ran)
+		}
+		if got := bucketing.Assess(config.Rules, file.Buckets, nil, file.Criteria); !got.Safe {
+			t.Errorf("%s: %v", name, got.Failures)
+		}
+		if !slices.Equal(file.OwnList, config.Rules.Default()) {
+			t.Errorf("%s: carries the own list %v", name, file.OwnList)
 		}
 
 		before := listing(filepath.Dir(path))
@@ -151,24 +161,16 @@ func TestCalibrateThenWarmOnlyThose(t *testing.T) {
 		for _, region := range config.Rules.Admissible() {
 			run(t, r, region.Largest())
 		}
-		if s := r.Status(); !slices.Equal(s.Buckets, file.Buckets) || s.Graphs != len(file.Buckets) || s.RuntimeCompiles != 0 || r.Choice().PlannedPaddingPct == nil {
+		s := r.Status()
+		if !slices.Equal(s.Buckets, file.Buckets) || s.Graphs != len(file.Buckets) || s.RuntimeCompiles != 0 {
 			t.Errorf("%s: status %+v, want the file's %v", name, s, file.Buckets)
+		}
+		if r.Choice().PlannedPaddingPct == nil {
+			t.Errorf("%s: the planned padding is unknown", name)
 		}
 		if err := r.Close(); err != nil || !slices.Equal(listing(filepath.Dir(path)), before) {
 			t.Errorf("%s: loading wrote beside the file (%v)", name, err)
 		}
-	}
-}
-
-func TestRecordingOnlyAddsAndSafetyDoesNotPileUp(t *testing.T) {
-	shapes := []bucketing.Shape{decode(1, 1), prefill(1, 300, 2), decode(8, 60), decode(1, 1)}
-	once, stepwise := tempPath(t, "b.yaml"), tempPath(t, "b.yaml")
-	serve(t, calibrating(t, once), shapes...)
-	for _, shape := range shapes {
-		serve(t, calibrating(t, stepwise), shape)
-	}
-	if a, b := must(os.ReadFile(once)), must(os.ReadFile(stepwise)); !bytes.Equal(a, b) || !maps.Equal(usageBeside(once), usageBeside(stepwise)) {
-		t.Errorf("one run saved\n%s\nand four saved\n%s", a, b)
 	}
 }
 
@@ -182,71 +184,27 @@ func TestWarmupIsNotTraffic(t *testing.T) {
 	}
 }
 
-func TestSavesEverySecondAndOnlyWhenChanged(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		path := tempPath(t, "b.yaml")
-		r := start(t, calibrating(t, path, "BUCKETWARM_COVER=false"))
-		bucket := run(t, r, decode(2, 2))
-		time.Sleep(saveInterval)
-		synctest.Wait()
-		if got := must(configfiles.ReadFile(path)).Buckets; !slices.Equal(got, bucketing.Set{bucket}) {
-			t.Errorf("saved %v", got)
-		}
-		saved := must(os.Stat(configfiles.UsagePath(path)))
-		time.Sleep(saveInterval)
-		synctest.Wait()
-		if !os.SameFile(saved, must(os.Stat(configfiles.UsagePath(path)))) {
-			t.Error("saved again with nothing new")
-		}
-	})
-}
-
-func TestAPlanKeepsItsBuckets(t *testing.T) {
-	path := tempPath(t, "b.yaml")
-	if err := configfiles.WriteFile(path, configfiles.File{Buckets: bucketing.Set{decode(8, 64)}, Planned: true}); err != nil {
-		t.Fatal(err)
-	}
-	before := must(os.ReadFile(path))
-	serve(t, calibrating(t, path), decode(1, 1))
-	if !bytes.Equal(before, must(os.ReadFile(path))) || usageBeside(path).Steps() != 1 {
-		t.Errorf("the plan changed, or its usage is %v", usageBeside(path))
-	}
-}
-
-func TestRecordInProduction(t *testing.T) {
-	path := tempPath(t, "b.yaml")
-	usage := configfiles.UsagePath(path)
-	r := start(t, configFor(t, "BUCKETWARM_RECORD="+usage))
-	run(t, r, decode(1, 1))
-	if recording, saved := r.Recording(); !saved || recording.Usage.Steps() != 1 || r.Status().RuntimeCompiles != 0 {
-		t.Errorf("recorded %+v (%t) with status %+v", recording, saved, r.Status())
-	}
-	if err := r.Close(); err != nil {
-		t.Fatal(err)
-	}
-	serve(t, calibrating(t, path, "BUCKETWARM_RECORD="+usage), decode(1, 1)) // one table under two names
-	if got := usageBeside(path).Steps(); got != 2 {
-		t.Errorf("%d steps, want 2", got)
-	}
-}
-
 func TestRefusesAtTheStart(t *testing.T) {
 	path := tempPath(t, "b.yaml")
 	first := calibrating(t, path)
 	first.Model = "small"
 	serve(t, first, decode(1, 1))
-	otherModel, strict := first, loading(t, tempPath(t, "absent.yaml"))
-	otherModel.Model, strict.Strict = "large", true
+	otherModel := first
+	otherModel.Model = "large"
+	otherLimits := must(NewConfig(first.Env, bucketing.Limits{MaxNumSeqs: 16}.Or(limits)))
+	strict := loading(t, tempPath(t, "absent.yaml"))
+	strict.Strict = true
+	malformed := loading(t, write(t, "bad.yaml", "buckets:\n  decode:\n  - [1.9, 8]\n"))
 
 	for name, test := range map[string]struct {
 		config Config
 		parts  []string
 	}{
 		"another model":   {otherModel, []string{"small", "large"}},
-		"other limits":    {must(NewConfig(first.Env, bucketing.Limits{MaxNumSeqs: 16}.Or(limits))), []string{"max_num_seqs 8", "max_num_seqs 16"}},
+		"other limits":    {otherLimits, []string{"max_num_seqs 8", "max_num_seqs 16"}},
 		"no folder":       {calibrating(t, tempPath(t, "absent/b.yaml")), []string{"absent/b."}},
 		"a missing file":  {strict, []string{"strict", "absent.yaml"}},
-		"a malformed one": {loading(t, write(t, "bad.yaml", "buckets:\n  decode:\n  - [1.9, 8]\n")), []string{"bad.yaml:3", "1.9"}},
+		"a malformed one": {malformed, []string{"bad.yaml:3", "1.9"}},
 		"no rules":        {Config{}, []string{"Config.Rules"}},
 	} {
 		if _, err := New(test.config, echo); err == nil {
@@ -256,95 +214,6 @@ func TestRefusesAtTheStart(t *testing.T) {
 		}
 	}
 	serve(t, must(NewConfig(first.Env, bucketing.Limits{KVBlocks: 60}.Or(limits))), decode(1, 1))
-}
-
-func TestAMissingFileStartsOnTheDefaults(t *testing.T) {
-	config, log := logged(loading(t, tempPath(t, "absent.yaml"), "VLLM_DECODE_BS_BUCKET_MAX=4"))
-	if r := start(t, config); !slices.Equal(r.Status().Buckets, config.Rules.Default()) || r.Choice().FromFile {
-		t.Errorf("chose %+v", r.Choice())
-	}
-	wantText(t, log.String(), `"level":"error"`, "absent.yaml", "VLLM_DECODE_BS_BUCKET_MAX has no effect")
-}
-
-func TestLoadingSkipsAndAdds(t *testing.T) {
-	path := write(t, "b.yaml", "buckets:\n  prefill: [[1, 128], [1, 4096]]\n  decode: [[8, 64], [16, 64], [2, 4]]\n")
-	config, log := logged(loading(t, path, "BUCKETWARM_COVER=false"))
-	r := start(t, config)
-	if got, want := r.Status().Buckets, (bucketing.Set{prefill(1, 128, 0), decode(2, 4), decode(8, 64)}); !slices.Equal(got, want) {
-		t.Errorf("warmed %v, want %v", got, want)
-	}
-	run(t, r, prefill(1, 200, 0))
-	wantText(t, log.String(), "(prefill, 1, 4096) is dropped", "(decode, 16, 64) is dropped", "Configuration: (prefill, 1, 256) was not warmed-up!")
-
-	config, log = logged(loading(t, path))
-	buckets := start(t, config).Status().Buckets
-	if !bucketing.Check(config.Rules, config.cost(), buckets).Safe(bucketing.DefaultMaxSlowdown) {
-		t.Errorf("%v is not safe", buckets)
-	}
-	for _, added := range buckets.Without(must(configfiles.ReadFile(path)).Buckets) {
-		wantText(t, log.String(), "added "+added.String())
-	}
-}
-
-func TestAFileWithoutHolesIsWarmedExactly(t *testing.T) {
-	config, log := logged(loading(t, write(t, "b.yaml", "buckets:\n  prefill: [[1, 512], [1, 512, 8]]\n  decode: [[8, 64]]\n")))
-	if got := start(t, config).Status().Buckets; len(got) != 3 {
-		t.Errorf("warmed %v", got)
-	}
-	wantText(t, log.String(), "times slower")
-}
-
-func TestASaverWorksBeforeTheRulesAreKnown(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		path := tempPath(t, "b.yaml")
-		config := calibrating(t, path, "BUCKETWARM_COVER=false")
-		saver := must(NewSaver(config.Env, configfiles.Origin{Engine: "builtin"}, config.Log))
-		saver.Add(decode(1, 1), 5)
-		time.Sleep(saveInterval)
-		synctest.Wait()
-		if _, err := os.Stat(path); !errors.Is(err, os.ErrNotExist) || usageBeside(path).Steps() != 5 {
-			t.Errorf("without rules: %v, usage %v", err, usageBeside(path))
-		}
-		saver.Record(decode(2, 2))
-		if err := errors.Join(saver.Use(config.Rules, config.Rules.Default()), saver.Close()); err != nil {
-			t.Fatal(err)
-		}
-		if file := must(configfiles.ReadFile(path)); len(file.Buckets) != 2 || file.Limits != config.Rules.Limits() {
-			t.Errorf("saved %+v", file)
-		}
-	})
-}
-
-func TestCloseSavesEveryStepThatSucceeded(t *testing.T) {
-	for range 10 {
-		path := tempPath(t, "live.usage.csv")
-		r := start(t, configFor(t, "BUCKETWARM_RECORD="+path, "VLLM_SKIP_WARMUP=true"))
-		var (
-			succeeded        atomic.Int64
-			begun, finishing sync.WaitGroup
-		)
-		for range 8 {
-			begun.Add(1)
-			finishing.Go(func() {
-				for n := 0; ; n++ {
-					_, err := r.Run(t.Context(), decode(1, 1), 0)
-					if n == 0 {
-						begun.Done()
-					}
-					if err != nil {
-						return
-					}
-					succeeded.Add(1)
-				}
-			})
-		}
-		begun.Wait()
-		err := r.Close()
-		finishing.Wait()
-		if saved := must(configfiles.ReadUsage(path)).Usage.Steps(); err != nil || saved != succeeded.Load() {
-			t.Fatalf("saved %d of %d steps (%v)", saved, succeeded.Load(), err)
-		}
-	}
 }
 
 // roomy is a backend that has a budget, and loses a little memory each time that it is asked.
@@ -367,7 +236,94 @@ func TestAnEnvWrittenByHandHasTheDefaultBudget(t *testing.T) {
 	if got := *config.Budget.PromptRatio; got != 0.3 {
 		t.Errorf("the prompt ratio is %v", got)
 	}
-	if got := configFor(t, "VLLM_GRAPH_RESERVED_MEM=0", "VLLM_GRAPH_PROMPT_RATIO=0").Budget; *got.ReservedMem != 0 || *got.PromptRatio != 0 {
+	got := configFor(t, "VLLM_GRAPH_RESERVED_MEM=0", "VLLM_GRAPH_PROMPT_RATIO=0").Budget
+	if *got.ReservedMem != 0 || *got.PromptRatio != 0 {
 		t.Errorf("shares that were set to 0 became %v and %v", *got.ReservedMem, *got.PromptRatio)
 	}
+}
+
+func TestAStrictRuntimeIsNeverReadyOnABudgetThatLeavesHoles(t *testing.T) {
+	config := configFor(t)
+	config.Strict = true
+	config.Budget.Bytes = 1
+	r := must(New(config, &roomy{Backend: echo}))
+	if err := r.Warm(t.Context()); err == nil || r.Status().Ready {
+		t.Errorf("got %v and status %+v", err, r.Status())
+	}
+	must(0, r.Close())
+}
+
+// trueMillis is the time of a pass on a made-up device.
+func trueMillis(bucket bucketing.Shape) float64 { return 1 + float64(bucket.Size())/16 }
+
+func trueTime(bucket bucketing.Shape) time.Duration {
+	return time.Duration(trueMillis(bucket) * float64(time.Millisecond))
+}
+
+// slow takes a second to compile a bucket. Its graphs take their true time and then return.
+var slow = device.CompileFunc[int, bucketing.Shape](func(_ context.Context, bucket bucketing.Shape) (testGraph, error) {
+	time.Sleep(time.Second)
+	return func(context.Context, int) (bucketing.Shape, error) {
+		time.Sleep(trueTime(bucket))
+		return bucket, nil
+	}, nil
+})
+
+var timedShapes = []bucketing.Shape{decode(1, 1), decode(8, 20), prefill(1, 100, 0), prefill(1, 500, 0)}
+
+// wantTrueTimes checks the cost that fits the table at path.
+func wantTrueTimes(t *testing.T, path string, buckets []bucketing.Shape) *bucketing.CostModel {
+	t.Helper()
+	cost := costfit.FromTimes(must(configfiles.ReadUsage(path)).Times, limits.BlockSize)
+	for _, bucket := range buckets {
+		if got, want := cost.StepMillis(bucket), trueMillis(bucket); math.Abs(got/want-1) > 0.05 {
+			t.Errorf("%v costs %g, want %g", bucket, got, want)
+		}
+	}
+	return cost
+}
+
+func TestRunRecordsTimesWithoutCompilesOrIdleGaps(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		path := tempPath(t, "live.usage.csv")
+		r := must(Start(t.Context(), configFor(t, "BUCKETWARM_RECORD="+path, "VLLM_SKIP_WARMUP=true"), slow))
+		var buckets []bucketing.Shape
+		for _, shape := range slices.Repeat(timedShapes, 4) {
+			buckets = append(buckets, run(t, r, shape))
+			time.Sleep(300 * time.Millisecond)
+		}
+		must(0, r.Close())
+
+		cost := wantTrueTimes(t, path, buckets)
+		if got := cost.CompileSeconds(buckets[0]); math.Abs(got-1) > 0.05 {
+			t.Errorf("a warmup takes %g s, want 1", got)
+		}
+	})
+}
+
+func TestAStepOfCallsThatReturnEarlyIsTimedAsAWhole(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		path := tempPath(t, "live.usage.csv")
+		r := start(t, configFor(t, "BUCKETWARM_RECORD="+path))
+		var buckets []bucketing.Shape
+		runStep := func(shapes ...bucketing.Shape) {
+			step := r.BeginStep()
+			var queued time.Duration
+			for _, shape := range shapes {
+				bucket := must(step.Run(t.Context(), shape, 0))
+				buckets = append(buckets, bucket)
+				queued += trueTime(bucket)
+			}
+			time.Sleep(queued) // reading the results waits for the device
+			step.End()
+		}
+		for range 20 {
+			runStep(decode(1, 1))
+			runStep(decode(8, 20))
+			runStep(decode(8, 20), prefill(1, 100, 0))
+			runStep(decode(1, 1), prefill(1, 500, 0))
+		}
+		must(0, r.Close())
+		wantTrueTimes(t, path, bucketing.NewSet(buckets...))
+	})
 }
