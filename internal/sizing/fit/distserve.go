@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -36,12 +37,19 @@ func fitDistServe(points []regress.Point, _ []bucketing.Term) ([]bucketing.Term,
 }
 
 func prefillTerms(abc [3]float64) []bucketing.Term {
-	return []bucketing.Term{{Rate: abc[0]}, {Feature: bucketing.Tokens, Rate: abc[1]}, {Feature: bucketing.Attention, Rate: abc[2]}}
+	return []bucketing.Term{
+		{Feature: bucketing.Fixed, Rate: abc[0]},
+		{Feature: bucketing.Tokens, Rate: abc[1]},
+		{Feature: bucketing.Attention, Rate: abc[2]},
+	}
 }
 
+// decodeTerms adds extraRate for each sequence past the threshold.
 func decodeTerms(abc [3]float64, threshold, extraRate float64) []bucketing.Term {
 	return []bucketing.Term{
-		{Rate: abc[0]}, {Feature: bucketing.Context, Rate: abc[1]}, {Feature: bucketing.Sequences, Rate: abc[2]},
+		{Feature: bucketing.Fixed, Rate: abc[0]},
+		{Feature: bucketing.Context, Rate: abc[1]},
+		{Feature: bucketing.Sequences, Rate: abc[2]},
 		{Feature: bucketing.Sequences, Above: threshold, Rate: extraRate},
 	}
 }
@@ -74,35 +82,41 @@ func readDistServe(path string) ([]Result, error) {
 func parseDistServe(text []byte, name string) ([]Result, error) {
 	var models map[string]map[int]coefficients
 	if err := json.Unmarshal(text, &models); err != nil {
-		var offset int64
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			offset = syntax.Offset
-		} else if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-			offset = mismatch.Offset
-		}
-		line := 1 + bytes.Count(text[:min(int(offset), len(text))], []byte("\n"))
-		return nil, &table.Error{File: name, Line: line, Err: fmt.Errorf("want DistServe's coefficients by model and degree: %w", err)}
+		cause := fmt.Errorf("want DistServe's coefficients by model and degree: %w", err)
+		return nil, &table.Error{File: name, Line: lineOf(err, text), Err: cause}
 	}
+
 	var results []Result
-	for model, degrees := range models {
-		for degree := range degrees {
-			results = append(results, Result{Group: Group{Model: model, TensorParallel: degree}})
+	for _, model := range slices.Sorted(maps.Keys(models)) {
+		for _, degree := range slices.Sorted(maps.Keys(models[model])) {
+			group := Group{Model: model, TensorParallel: degree}
+			result, err := models[model][degree].convert(group)
+			if err != nil {
+				return nil, &table.Error{File: name, Err: fmt.Errorf("%v: %w", group, err)}
+			}
+			results = append(results, result)
 		}
 	}
 	if len(results) == 0 {
 		return nil, &table.Error{File: name, Err: errors.New("holds no coefficients")}
 	}
-	slices.SortFunc(results, func(a, b Result) int { return a.Group.Compare(b.Group) })
-	for i, r := range results {
-		var err error
-		if results[i], err = models[r.Group.Model][r.Group.TensorParallel].result(r.Group); err != nil {
-			return nil, &table.Error{File: name, Err: fmt.Errorf("%v: %w", r.Group, err)}
-		}
-	}
 	return results, nil
 }
 
-func (c coefficients) result(group Group) (Result, error) {
+// lineOf returns the line of text at which a JSON error lies, or 1 if the error has no position.
+func lineOf(err error, text []byte) int {
+	var offset int64
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		offset = syntax.Offset
+	}
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		offset = mismatch.Offset
+	}
+	return 1 + bytes.Count(text[:min(int(offset), len(text))], []byte("\n"))
+}
+
+// convert returns the model that prices steps as the coefficients do.
+func (c coefficients) convert(group Group) (Result, error) {
 	switch {
 	case group.TensorParallel < 1:
 		return Result{}, fmt.Errorf("the degree is %d: want 1 or more", group.TensorParallel)
@@ -113,21 +127,28 @@ func (c coefficients) result(group Group) (Result, error) {
 	case *c.Prefill[0] <= 0 || *c.Small[0] <= 0:
 		return Result{}, errors.New("the constant A must be above 0, or a small step would take no time")
 	}
-	result := Result{Group: group, Accuracy: []Accuracy{}, Outliers: []Outlier{}, Warnings: []string{}}
-	positive := func(phase bucketing.Phase, terms []bucketing.Term) []bucketing.Term {
-		return slices.DeleteFunc(terms, func(t bucketing.Term) bool {
-			if t.Rate < 0 {
-				result.Warnings = append(result.Warnings, fmt.Sprintf("the %v coefficient %.3g is taken as 0, so that cost never falls", phase, t.Rate))
-			}
-			return t.Rate <= 0
-		})
-	}
+
+	small, large := c.Small.abc(), c.Large.abc()
+	extraRate := max(0, large[2]-max(0, small[2]))
+	result := newResult(group)
+	prefill := result.keepPositive(bucketing.Prefill, prefillTerms(c.Prefill.abc()))
+	decode := result.keepPositive(bucketing.Decode, decodeTerms(small, c.Threshold, extraRate))
 	result.Model = bucketing.CostModel{
 		Name: fmt.Sprintf("%v (DistServe's coefficients)", group),
-		Step: bucketing.Formula{
-			Prefill: positive(bucketing.Prefill, prefillTerms(c.Prefill.abc())),
-			Decode:  positive(bucketing.Decode, decodeTerms(c.Small.abc(), c.Threshold, max(0, *c.Large[2]-max(0, *c.Small[2])))),
-		},
+		Step: bucketing.Formula{Prefill: prefill, Decode: decode},
 	}
 	return result, nil
+}
+
+// keepPositive returns the terms whose rate is above zero, and warns of each that is below.
+func (r *Result) keepPositive(phase bucketing.Phase, terms []bucketing.Term) []bucketing.Term {
+	var kept []bucketing.Term
+	for _, term := range terms {
+		if term.Rate > 0 {
+			kept = append(kept, term)
+		} else if term.Rate < 0 {
+			r.warnf("the %v coefficient %.3g is taken as 0, so that cost never falls", phase, term.Rate)
+		}
+	}
+	return kept
 }

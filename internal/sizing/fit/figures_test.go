@@ -43,6 +43,7 @@ func TestFiguresSplitwise(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	const format = "%v: prefill %.1f%% (DistServe %.1f%%), decode %.2f%% (DistServe %.2f%%)"
 	var mean [4]float64
 	var groups int
 	for _, group := range byGroup(measurements) {
@@ -60,17 +61,20 @@ func TestFiguresSplitwise(t *testing.T) {
 		if len(result.Outliers) > 0 {
 			t.Errorf("%v: the figures leave out %v", result.Group, result.Outliers)
 		}
+		points := stepTime.points(group)
 		row := [4]float64{
-			result.Accuracy[0].MeanErrorPct, publishedError(t, regress.OfPhase(stepTime.points(group), bucketing.Prefill), prefillTerms([3]float64{})),
-			result.Accuracy[1].MeanErrorPct, publishedError(t, regress.OfPhase(stepTime.points(group), bucketing.Decode), decodeTerms([3]float64{}, 0, 0)[:3]),
+			result.Accuracy[0].MeanErrorPct,
+			publishedError(t, regress.OfPhase(points, bucketing.Prefill), prefillTerms([3]float64{})),
+			result.Accuracy[1].MeanErrorPct,
+			publishedError(t, regress.OfPhase(points, bucketing.Decode), decodeTerms([3]float64{}, 0, 0)[:3]),
 		}
-		t.Logf("%v: prefill %.1f%% (DistServe %.1f%%), decode %.2f%% (DistServe %.2f%%)", result.Group, row[0], row[1], row[2], row[3])
+		t.Logf(format, result.Group, row[0], row[1], row[2], row[3])
 		for i := range mean {
 			mean[i] += row[i] / 6
 		}
 		groups++
 	}
-	t.Logf("mean: prefill %.1f%% (DistServe %.1f%%), decode %.2f%% (DistServe %.2f%%)", mean[0], mean[1], mean[2], mean[3])
+	t.Logf(format, "mean", mean[0], mean[1], mean[2], mean[3])
 	if groups != 6 || mean[0] > 7.5 || mean[2] > mean[3] {
 		t.Errorf("over %d groups: want 6, with prefill within 7.5%% and decode no worse than DistServe's", groups)
 	}

@@ -20,11 +20,26 @@ import (
 var truth = &bucketing.CostModel{
 	BlockSize: 16,
 	Step: bucketing.Formula{
-		Prefill: []bucketing.Term{{Rate: 1}, {Feature: bucketing.Tokens, Rate: 0.05}, {Feature: bucketing.Tokens, Above: 128, Rate: 0.04}, {Feature: bucketing.Attention, Rate: 1e-4}},
-		Decode:  []bucketing.Term{{Rate: 0.5}, {Feature: bucketing.Sequences, Rate: 0.2}, {Feature: bucketing.Context, Rate: 0.002}},
+		Prefill: []bucketing.Term{
+			{Rate: 1},
+			{Feature: bucketing.Tokens, Rate: 0.05},
+			{Feature: bucketing.Tokens, Above: 128, Rate: 0.04},
+			{Feature: bucketing.Attention, Rate: 1e-4},
+		},
+		Decode: []bucketing.Term{
+			{Rate: 0.5},
+			{Feature: bucketing.Sequences, Rate: 0.2},
+			{Feature: bucketing.Context, Rate: 0.002},
+		},
 	},
-	Compile: bucketing.Formula{Prefill: []bucketing.Term{{Rate: 1.2}, {Feature: bucketing.Tokens, Rate: 1e-3}}, Decode: []bucketing.Term{{Rate: 0.9}}},
-	Memory:  bucketing.Formula{Prefill: []bucketing.Term{{Rate: 8e6}, {Feature: bucketing.Tokens, Rate: 4e4}}, Decode: []bucketing.Term{{Rate: 8e6}, {Feature: bucketing.Context, Rate: 512}}},
+	Compile: bucketing.Formula{
+		Prefill: []bucketing.Term{{Rate: 1.2}, {Feature: bucketing.Tokens, Rate: 1e-3}},
+		Decode:  []bucketing.Term{{Rate: 0.9}},
+	},
+	Memory: bucketing.Formula{
+		Prefill: []bucketing.Term{{Rate: 8e6}, {Feature: bucketing.Tokens, Rate: 4e4}},
+		Decode:  []bucketing.Term{{Rate: 8e6}, {Feature: bucketing.Context, Rate: 512}},
+	},
 }
 
 func grid() (shapes []bucketing.Shape) {
@@ -43,7 +58,9 @@ func exact(shapes []bucketing.Shape) (all []Measurement) {
 	for _, s := range shapes {
 		all = append(all, Measurement{
 			Shape: s, BlockSize: truth.BlockSize,
-			StepMillis: truth.StepMillis(s), CompileSeconds: truth.CompileSeconds(s), GraphBytes: int64(truth.MemoryBytes(s)),
+			StepMillis:     truth.StepMillis(s),
+			CompileSeconds: truth.CompileSeconds(s),
+			GraphBytes:     int64(truth.MemoryBytes(s)),
 		})
 	}
 	return all
@@ -94,7 +111,9 @@ func TestFitRecoversAModel(t *testing.T) {
 
 func TestFitOnABusyMachine(t *testing.T) {
 	// Traffic shows only the smaller shapes, and the planner then asks about all of them.
-	seen := slices.DeleteFunc(grid(), func(s bucketing.Shape) bool { return s.Batch > 16 || s.Query > 512 || s.Blocks > 256 })
+	seen := slices.DeleteFunc(grid(), func(s bucketing.Shape) bool {
+		return s.Batch > 16 || s.Query > 512 || s.Blocks > 256
+	})
 	for seed := range uint64(20) {
 		model := mustFit(t, busy(rand.New(rand.NewPCG(seed, 2)), seen, 3000)).Model
 		for _, s := range grid() {
@@ -122,7 +141,9 @@ func TestAnOutlierIsNamedAndIgnored(t *testing.T) {
 }
 
 func TestWhatWasNotMeasuredIsNotFree(t *testing.T) {
-	noContext := slices.DeleteFunc(grid(), func(s bucketing.Shape) bool { return s.Phase == bucketing.Decode || s.Blocks > 0 })
+	noContext := slices.DeleteFunc(grid(), func(s bucketing.Shape) bool {
+		return s.Phase == bucketing.Decode || s.Blocks > 0
+	})
 	result := mustFit(t, exact(noContext))
 	for _, pair := range [][2]bucketing.Shape{
 		{bucketing.PrefillShape(1, 64, 0), bucketing.PrefillShape(1, 64, 64)},
@@ -143,14 +164,16 @@ func TestWithoutStepTimesTheReferenceStays(t *testing.T) {
 		measurements[i].StepMillis = 0
 	}
 	model := mustFit(t, measurements).Model
-	if !cmp.Equal(model.Step, bucketing.ReferenceCost(16).Step) || !model.Compile.Known() || !strings.Contains(model.Name, "step time is the reference") {
+	isReference := cmp.Equal(model.Step, bucketing.ReferenceCost(16).Step) && model.Assumed
+	if !isReference || !model.Compile.Known() || !strings.Contains(model.Name, "step time is the reference") {
 		t.Errorf("got %+v", model)
 	}
 }
 
 func TestFitRefuses(t *testing.T) {
 	one := bucketing.DecodeShape(1, 0)
-	if _, err := Fit([]Measurement{{Shape: one}, {Shape: one, StepMillis: 1, OutOfMemory: true}}); !errors.Is(err, ErrNothingMeasured) {
+	_, err := Fit([]Measurement{{Shape: one}, {Shape: one, StepMillis: 1, OutOfMemory: true}})
+	if !errors.Is(err, ErrNothingMeasured) {
 		t.Errorf("no values: got %v", err)
 	}
 	for want, measurements := range map[string][]Measurement{
@@ -171,7 +194,8 @@ var anyMeasurement = rapid.Custom(func(t *rapid.T) Measurement {
 	}
 	return Measurement{
 		Shape: shape, BlockSize: 16,
-		StepMillis: rapid.Float64Range(1e-3, 1e6).Draw(t, "step"), GraphBytes: rapid.Int64Range(0, 1<<40).Draw(t, "bytes"),
+		StepMillis: rapid.Float64Range(1e-3, 1e6).Draw(t, "step"),
+		GraphBytes: rapid.Int64Range(0, 1<<40).Draw(t, "bytes"),
 	}
 })
 

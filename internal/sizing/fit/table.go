@@ -18,7 +18,10 @@ const maxFileBytes = 256 << 20
 
 var ownHeader = table.Header{
 	Required: []string{"phase", "batch_size", "query_len", "blocks"},
-	Optional: []string{"block_size", "step_ms", "compile_seconds", "graph_bytes", "out_of_memory", "model", "device", "tensor_parallel"},
+	Optional: []string{
+		"block_size", "step_ms", "compile_seconds", "graph_bytes", "out_of_memory",
+		"model", "device", "tensor_parallel",
+	},
 }
 
 // The columns of ownHeader.
@@ -39,9 +42,23 @@ const (
 
 // splitwiseHeader is that of perf_model.csv in Splitwise's simulator.
 var splitwiseHeader = table.Header{
-	Required: []string{"model", "hardware", "tensor_parallel", "batch_size", "prompt_size", "token_size", "prompt_time", "token_time"},
+	Required: []string{
+		"model", "hardware", "tensor_parallel", "batch_size", "prompt_size", "token_size", "prompt_time", "token_time",
+	},
 	Optional: []string{"peak_power", "average_power", "e2e_time"},
 }
+
+// The columns of splitwiseHeader.
+const (
+	splitwiseModel = iota
+	splitwiseHardware
+	splitwiseDegree
+	splitwiseBatch
+	splitwisePromptTokens
+	splitwiseOutputTokens
+	splitwisePrefillMillis
+	splitwiseDecodeMillis
+)
 
 // Unknown columns are refused, since a misspelt step_ms would otherwise read as "not measured".
 var tableOptions = table.Options{Headers: []table.Header{ownHeader, splitwiseHeader}, MaxBytes: maxFileBytes}
@@ -79,21 +96,32 @@ func appendOwn(all []Measurement, row *table.Reader) []Measurement {
 	phase, err := bucketing.ParsePhase(row.Text(phaseColumn))
 	row.Fail(err)
 	m := Measurement{
-		Group:          Group{unguard(row.Text(modelColumn)), unguard(row.Text(deviceColumn)), optional(row, degreeColumn, row.Int)},
-		Shape:          bucketing.Shape{Phase: phase, Batch: row.Int(batchColumn), Query: row.Int(queryColumn), Blocks: row.Int(blocksColumn)},
+		Group: Group{
+			Model:          unguard(row.Text(modelColumn)),
+			Device:         unguard(row.Text(deviceColumn)),
+			TensorParallel: optional(row, degreeColumn, row.Int),
+		},
+		Shape: bucketing.Shape{
+			Phase:  phase,
+			Batch:  row.Int(batchColumn),
+			Query:  row.Int(queryColumn),
+			Blocks: row.Int(blocksColumn),
+		},
 		BlockSize:      optional(row, blockSizeColumn, row.Int),
 		StepMillis:     optional(row, stepColumn, row.Float),
 		CompileSeconds: optional(row, compileColumn, row.Float),
 		GraphBytes:     int64(optional(row, bytesColumn, row.Int)),
 	}
 	if text := row.Text(outOfMemoryColumn); text != "" {
-		if m.OutOfMemory, err = strconv.ParseBool(text); err != nil {
+		m.OutOfMemory, err = strconv.ParseBool(text)
+		if err != nil {
 			row.Fail(fmt.Errorf("out_of_memory is %s: want true, false or nothing", table.Quote(text)))
 		}
 	}
 	return append(all, m)
 }
 
+// optional reads a cell that may be empty, which means 0.
 func optional[T int | float64](row *table.Reader, column int, read func(column int) T) T {
 	if row.Text(column) == "" {
 		return 0
@@ -104,12 +132,22 @@ func optional[T int | float64](row *table.Reader, column int, read func(column i
 // appendSplitwise reads a batch of like requests as two shapes, in blocks of one token. The decode
 // time is a mean over the whole output, so it goes with the context half-way through.
 func appendSplitwise(all []Measurement, row *table.Reader) []Measurement {
-	group := Group{row.Text(0), row.Text(1), row.Int(2)}
-	batch, prompt, output := row.Int(3), row.Int(4), row.Int(5)
+	group := Group{
+		Model:          row.Text(splitwiseModel),
+		Device:         row.Text(splitwiseHardware),
+		TensorParallel: row.Int(splitwiseDegree),
+	}
+	batch := row.Int(splitwiseBatch)
+	prompt := row.Int(splitwisePromptTokens)
+	output := row.Int(splitwiseOutputTokens)
+	// The cap keeps the product from overflowing, and still makes the shape invalid.
 	context := batch * min(prompt+output/2, bucketing.MaxBlocks+1)
-	return append(all,
-		Measurement{Group: group, Shape: bucketing.PrefillShape(batch, prompt, 0), BlockSize: 1, StepMillis: row.Float(6)},
-		Measurement{Group: group, Shape: bucketing.DecodeShape(batch, context), BlockSize: 1, StepMillis: row.Float(7)})
+
+	prefill := Measurement{Group: group, Shape: bucketing.PrefillShape(batch, prompt, 0), BlockSize: 1}
+	prefill.StepMillis = row.Float(splitwisePrefillMillis)
+	decode := Measurement{Group: group, Shape: bucketing.DecodeShape(batch, context), BlockSize: 1}
+	decode.StepMillis = row.Float(splitwiseDecodeMillis)
+	return append(all, prefill, decode)
 }
 
 // Write writes measurements as a table, in their order. What was not measured is left empty.
@@ -121,7 +159,8 @@ func Write(w io.Writer, measurements []Measurement) error {
 			outOfMemory = "true"
 		}
 		rows = append(rows, []string{
-			m.Shape.Phase.String(), strconv.Itoa(m.Shape.Batch), strconv.Itoa(m.Shape.Query), strconv.Itoa(m.Shape.Blocks),
+			m.Shape.Phase.String(),
+			strconv.Itoa(m.Shape.Batch), strconv.Itoa(m.Shape.Query), strconv.Itoa(m.Shape.Blocks),
 			cell(m.BlockSize), cell(m.StepMillis), cell(m.CompileSeconds), cell(m.GraphBytes), outOfMemory,
 			guard(m.Group.Model), guard(m.Group.Device), cell(m.Group.TensorParallel),
 		})

@@ -44,7 +44,8 @@ func TestTableRoundTrips(t *testing.T) {
 	})
 }
 
-const splitwiseRow = "model,hardware,prompt_size,batch_size,token_size,prompt_time,token_time,tensor_parallel\nm,d,500,4,100,80.5,9,2\n"
+const splitwiseRow = "model,hardware,prompt_size,batch_size,token_size,prompt_time,token_time,tensor_parallel\n" +
+	"m,d,500,4,100,80.5,9,2\n"
 
 func TestReadSplitwise(t *testing.T) {
 	got, err := read(splitwiseRow)
@@ -77,7 +78,8 @@ const someCoefficients = `{"m": {"2": {"decoding_large_small_bs_threshold": 95,
 
 func TestReadDistServe(t *testing.T) {
 	results, err := parseDistServe([]byte(someCoefficients), "c.json")
-	if err != nil || len(results) != 1 || results[0].Group != (Group{Model: "m", TensorParallel: 2}) || len(results[0].Warnings) != 1 {
+	group := Group{Model: "m", TensorParallel: 2}
+	if err != nil || len(results) != 1 || results[0].Group != group || len(results[0].Warnings) != 1 {
 		t.Fatalf("got %+v, %v", results, err)
 	}
 	model := results[0].Model
