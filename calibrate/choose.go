@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 )
 
@@ -81,11 +81,13 @@ func (c Config) ownList() Choice {
 // chooseFrom is [Config.Choose] for a file and its traffic that are in memory. Messages call the
 // file by name.
 func (c Config) chooseFrom(name string, file configfiles.File, recording configfiles.Recording) (Choice, error) {
-	listed, err := c.Env.Buckets(file, c.Rules.Limits())
+	settings := review.Settings{Rules: c.Rules, Env: c.Env}
+	subject, err := settings.Resolve(review.Inputs{File: file, Recording: recording})
 	if err != nil {
 		return Choice{}, fmt.Errorf("%s: %w", name, err)
 	}
-	criteria := c.criteriaOf(file, listed)
+	listed := subject.File.Buckets
+	criteria := c.criteriaOf(subject)
 	completion, err := c.complete(listed, recording.Usage, criteria)
 	if err != nil {
 		return c.ownList(), c.FallBack(fmt.Errorf("complete %s: %w", name, err))
@@ -100,7 +102,7 @@ func (c Config) chooseFrom(name string, file configfiles.File, recording configf
 		Buckets:  completion.Buckets,
 		FromFile: true,
 		Criteria: criteria,
-		Cost:     c.bestCost(file, recording.Times),
+		Cost:     bestCost(subject),
 	}
 	if len(recording.Usage) > 0 {
 		choice.Expected = recording.Usage
@@ -132,18 +134,14 @@ func (c Config) recordingBeside(bucketPath string) configfiles.Recording {
 	return recording
 }
 
-// bestCost returns the file's cost unless that is a mere guess, and else the one that times show.
-func (c Config) bestCost(file configfiles.File, times bucketing.Times) *bucketing.CostModel {
-	fitted := costfit.FromTimes(times, c.Rules.Limits().BlockSize)
-	if file.Criteria.Cost == nil {
-		return fitted
+// bestCost returns the cost that the file carries. If there is none, or it is a mere guess, it returns
+// the one that a new plan would be made by.
+func bestCost(subject review.Subject) *bucketing.CostModel {
+	stated := subject.File.Criteria.Cost
+	if stated == nil || (stated.Assumed && len(stated.Measured) == 0) {
+		return subject.PlanCriteria.Cost
 	}
-	stated := file.Criteria.For(c.Rules).Cost
-	isGuess := stated.Assumed && len(stated.Measured) == 0
-	if isGuess && len(fitted.Measured) > 0 {
-		return fitted
-	}
-	return stated
+	return subject.Criteria.Cost
 }
 
 func (c Config) warn(lines []string) {

@@ -130,7 +130,8 @@ func TestAFileIsJudgedByItsOwnCriteria(t *testing.T) {
 }
 
 func gaudiConfig(t *testing.T, path string, limits bucketing.Limits) Config {
-	return Config{Env: envOf(t, "VLLM_HPU_BUCKET_CFG="+path), Rules: must(gaudi.New(limits, bucketing.Defaults{}))}
+	rules := must(gaudi.New(limits, bucketing.Defaults{Version: gaudi.Main}))
+	return Config{Env: envOf(t, "VLLM_HPU_BUCKET_CFG="+path), Rules: rules}
 }
 
 func TestStepsPastTheOwnListKeepTheirBucket(t *testing.T) {

@@ -10,20 +10,23 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
-	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 )
 
-// criteriaOf returns what a file is judged by, with a cost and a bound.
+// criteriaOf returns what a file is completed by. That is what the check command judges it by, with
+// one exception.
 //
 // A file that states no bound may have been made for any. If it is a plan, or has no holes, its own
 // worst slowdown is therefore its bound, and nothing is added to it for speed alone.
-func (c Config) criteriaOf(file configfiles.File, listed bucketing.Set) bucketing.Criteria {
-	criteria := file.Criteria.For(c.Rules)
+func (c Config) criteriaOf(subject review.Subject) bucketing.Criteria {
+	file := subject.File
+	criteria := subject.Criteria
 	if file.Criteria.MaxSlowdown != 0 {
 		return criteria
 	}
-	assessment := bucketing.Assess(c.Rules, listed, nil, criteria)
-	if assessment.WorstSlowdown <= criteria.MaxSlowdown || !(file.Planned || assessment.Covered) {
+	assessment := bucketing.Assess(c.Rules, file.Buckets, nil, criteria)
+	keptAsItIs := file.Planned || assessment.Covered
+	if !keptAsItIs || assessment.WorstSlowdown <= criteria.MaxSlowdown {
 		return criteria
 	}
 	if !file.Planned {
