@@ -31,9 +31,9 @@ type vendorResult[T any] struct {
 func newVendorResult[T any](devices []T, err error) vendorResult[T] {
 	switch {
 	case err != nil:
-		return vendorResult[T]{[]T{}, err.Error()}
+		return vendorResult[T]{Devices: []T{}, Reason: err.Error()}
 	case len(devices) == 0:
-		return vendorResult[T]{[]T{}, "the driver lists none"}
+		return vendorResult[T]{Devices: []T{}, Reason: "the driver lists none"}
 	}
 	return vendorResult[T]{Devices: devices}
 }
@@ -47,23 +47,27 @@ func newDevicesCommand() *cobra.Command {
 A missing driver is no error. The exit code is 2 if a driver is there and fails.`,
 		Example: "  bucketwarm devices --json",
 		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx, cancel := context.WithTimeout(cmd.Context(), hlsmiTimeout)
-			defer cancel()
-			cards, gaudiErr := hlsmi.List(ctx)
-			gpus, nvidiaErr := nvidia.List()
-			result := devicesResult{newVendorResult(gpus, nvidiaErr), newVendorResult(cards, gaudiErr)}
-			if errors.Is(nvidiaErr, nvidia.ErrUnavailable) {
-				nvidiaErr = nil
-			}
-			if errors.Is(gaudiErr, hlsmi.ErrUnavailable) {
-				gaudiErr = nil
-			}
-			return errors.Join(printResult(cmd, result, result.print), nvidiaErr, gaudiErr)
-		},
+		RunE:    func(cmd *cobra.Command, _ []string) error { return listDevices(cmd) },
 	}
 	addJSONFlag(cmd)
 	return cmd
+}
+
+func listDevices(cmd *cobra.Command) error {
+	ctx, cancel := context.WithTimeout(cmd.Context(), hlsmiTimeout)
+	defer cancel()
+	cards, gaudiErr := hlsmi.List(ctx)
+	gpus, nvidiaErr := nvidia.List()
+	result := devicesResult{NVIDIA: newVendorResult(gpus, nvidiaErr), Gaudi: newVendorResult(cards, gaudiErr)}
+
+	// The result says that a driver is missing, which is no failure.
+	if errors.Is(nvidiaErr, nvidia.ErrUnavailable) {
+		nvidiaErr = nil
+	}
+	if errors.Is(gaudiErr, hlsmi.ErrUnavailable) {
+		gaudiErr = nil
+	}
+	return errors.Join(printResult(cmd, result, result.print), nvidiaErr, gaudiErr)
 }
 
 func (r devicesResult) print(w io.Writer) {

@@ -13,7 +13,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/device"
 )
 
-const sample = "0, 5, HL-225, card-a, 98304, 768\n1, N/A, HL-205, card-b, 32768 MiB, 512 MiB\r\n\n2, 0, HL-325, N/A, N/A, N/A\n"
+const sample = "0, 5, HL-225, card-a, 98304, 768\n" +
+	"1, N/A, HL-205, card-b, 32768 MiB, 512 MiB\r\n\n" +
+	"2, 0, HL-325, N/A, N/A, N/A\n"
 
 // install puts a script in place of hl-smi, and nothing else in PATH.
 func install(t *testing.T, script string) {
@@ -25,7 +27,8 @@ func install(t *testing.T, script string) {
 }
 
 func TestList(t *testing.T) {
-	install(t, `[ "$*" = "-Q `+fields+` -f csv,noheader,nounits" ] && printf '`+sample+`'`)
+	const arguments = "-Q index,module_id,name,uuid,memory.total,memory.used -f csv,noheader,nounits"
+	install(t, `[ "$*" = "`+arguments+`" ] && printf '`+sample+`'`)
 	want := []Card{
 		{0, 5, "HL-225", "card-a", device.Memory{TotalBytes: 98304 << 20, FreeBytes: 97536 << 20}},
 		{1, -1, "HL-205", "card-b", device.Memory{TotalBytes: 32768 << 20, FreeBytes: 32256 << 20}},

@@ -15,21 +15,22 @@ import (
 
 func load() nvml.Interface { return nvml.New() }
 
-// with calls query while NVML is initialised. Any call after a failed Init kills the process.
-func with[T any](lib nvml.Interface, query func() (T, error)) (none T, err error) {
-	switch code := lib.Init(); code {
-	case nvml.SUCCESS:
-		defer lib.Shutdown() //nolint:errcheck // the answer is already in hand
-		return query()
-	case nvml.ERROR_LIBRARY_NOT_FOUND, nvml.ERROR_DRIVER_NOT_LOADED:
+// withNVML calls query while NVML is initialised. Any call after a failed Init kills the process.
+func withNVML[T any](lib nvml.Interface, query func() (T, error)) (T, error) {
+	var none T
+	code := lib.Init()
+	if code == nvml.ERROR_LIBRARY_NOT_FOUND || code == nvml.ERROR_DRIVER_NOT_LOADED {
 		return none, fmt.Errorf("%w: no NVIDIA driver is loaded", ErrUnavailable)
-	default:
+	}
+	if code != nvml.SUCCESS {
 		return none, fmt.Errorf("start NVML: %w", code)
 	}
+	defer lib.Shutdown() //nolint:errcheck // the answer is already in hand
+	return query()
 }
 
 func list(lib nvml.Interface) ([]GPU, error) {
-	return with(lib, func() ([]GPU, error) { return describeAll(lib) })
+	return withNVML(lib, func() ([]GPU, error) { return describeAll(lib) })
 }
 
 func describeAll(lib nvml.Interface) ([]GPU, error) {
@@ -39,19 +40,9 @@ func describeAll(lib nvml.Interface) ([]GPU, error) {
 	}
 	var gpus []GPU
 	for index := range count {
-		handle, code := lib.DeviceGetHandleByIndex(index)
+		gpu, code := describe(lib, index)
 		if code == nvml.ERROR_NO_PERMISSION {
 			continue // it belongs to another container
-		}
-		gpu := GPU{Index: index}
-		if code == nvml.SUCCESS {
-			gpu.Name, code = handle.GetName()
-		}
-		if code == nvml.SUCCESS {
-			gpu.UUID, code = handle.GetUUID()
-		}
-		if code == nvml.SUCCESS {
-			gpu.Memory, code = memoryOf(handle)
 		}
 		if code != nvml.SUCCESS {
 			return nil, fmt.Errorf("read GPU %d: %w", index, code)
@@ -61,6 +52,24 @@ func describeAll(lib nvml.Interface) ([]GPU, error) {
 	return gpus, nil
 }
 
+func describe(lib nvml.Interface, index int) (GPU, nvml.Return) {
+	handle, code := lib.DeviceGetHandleByIndex(index)
+	if code != nvml.SUCCESS {
+		return GPU{}, code
+	}
+	name, code := handle.GetName()
+	if code != nvml.SUCCESS {
+		return GPU{}, code
+	}
+	uuid, code := handle.GetUUID()
+	if code != nvml.SUCCESS {
+		return GPU{}, code
+	}
+	memory, code := memoryOf(handle)
+	return GPU{Index: index, Name: name, UUID: uuid, Memory: memory}, code
+}
+
+// memoryOf returns the zero Memory, which means unknown, for a GPU that has none of its own to report.
 func memoryOf(handle nvml.Device) (device.Memory, nvml.Return) {
 	info, code := handle.GetMemoryInfo()
 	if code == nvml.ERROR_NOT_SUPPORTED || code == nvml.ERROR_NO_PERMISSION {
@@ -75,7 +84,7 @@ func memory(lib nvml.Interface, visible *string) (device.Memory, error) {
 		first, _, _ = strings.Cut(*visible, ",")
 		first = strings.TrimSpace(first)
 	}
-	return with(lib, func() (device.Memory, error) {
+	return withNVML(lib, func() (device.Memory, error) {
 		if strings.HasPrefix(first, "MIG-") {
 			return instanceMemory(lib, first)
 		}
@@ -88,6 +97,7 @@ func memory(lib nvml.Interface, visible *string) (device.Memory, error) {
 	})
 }
 
+// instanceMemory is the memory of a MIG instance.
 func instanceMemory(lib nvml.Interface, uuid string) (found device.Memory, err error) {
 	handle, code := lib.DeviceGetHandleByUUID(uuid)
 	if code == nvml.SUCCESS {
@@ -101,10 +111,12 @@ func instanceMemory(lib nvml.Interface, uuid string) (found device.Memory, err e
 
 // choose resolves one entry of CUDA_VISIBLE_DEVICES: an index, or the start of a UUID.
 func choose(gpus []GPU, entry string) (GPU, error) {
-	if index, err := strconv.Atoi(entry); err == nil && index >= 0 && index < len(gpus) {
+	index, err := strconv.Atoi(entry)
+	if err == nil && index >= 0 && index < len(gpus) {
 		// CUDA counts the fastest GPU first and NVML goes by bus, so they agree only among equals.
 		if slices.ContainsFunc(gpus, func(gpu GPU) bool { return gpu.Name != gpus[0].Name }) {
-			return GPU{}, fmt.Errorf("GPU %d is ambiguous among GPUs of different models; put a UUID in CUDA_VISIBLE_DEVICES", index)
+			return GPU{}, fmt.Errorf(
+				"GPU %d is ambiguous among GPUs of different models; put a UUID in CUDA_VISIBLE_DEVICES", index)
 		}
 		return gpus[index], nil
 	}

@@ -22,7 +22,8 @@ func machine() (*server.Server, []*server.Device) {
 	var gpus []*server.Device
 	for i, handle := range lib.Devices {
 		gpu := handle.(*server.Device)
-		gpu.UUID, gpu.MemoryInfo = fmt.Sprintf("GPU-%d00", i), nvml.Memory{Total: 1000, Free: uint64(100 + i)}
+		gpu.UUID = fmt.Sprintf("GPU-%d00", i)
+		gpu.MemoryInfo = nvml.Memory{Total: 1000, Free: uint64(100 + i)}
 		gpus = append(gpus, gpu)
 	}
 	return lib, gpus
@@ -35,7 +36,8 @@ func TestList(t *testing.T) {
 	if err != nil || len(got) != 8 || len(lib.ShutdownCalls()) != 1 {
 		t.Fatalf("got %+v, %v", got, err)
 	}
-	if !strings.Contains(got[1].Name, "H100") || got[1] != (GPU{1, got[1].Name, "GPU-100", device.Memory{TotalBytes: 1000, FreeBytes: 101}}) || got[2].TotalBytes != 0 {
+	want := GPU{Index: 1, Name: got[1].Name, UUID: "GPU-100", Memory: device.Memory{TotalBytes: 1000, FreeBytes: 101}}
+	if !strings.Contains(got[1].Name, "H100") || got[1] != want || got[2].TotalBytes != 0 {
 		t.Errorf("got %+v", got)
 	}
 
@@ -48,9 +50,12 @@ func TestList(t *testing.T) {
 // The mock panics on any call but Init, as the real library would kill the process.
 func TestNothingFollowsAFailedInit(t *testing.T) {
 	for code, unavailable := range map[nvml.Return]bool{
-		nvml.ERROR_LIBRARY_NOT_FOUND: true, nvml.ERROR_DRIVER_NOT_LOADED: true, nvml.ERROR_LIB_RM_VERSION_MISMATCH: false,
+		nvml.ERROR_LIBRARY_NOT_FOUND:       true,
+		nvml.ERROR_DRIVER_NOT_LOADED:       true,
+		nvml.ERROR_LIB_RM_VERSION_MISMATCH: false,
 	} {
-		if _, err := list(&mock.Interface{InitFunc: func() nvml.Return { return code }}); err == nil || errors.Is(err, ErrUnavailable) != unavailable {
+		_, err := list(&mock.Interface{InitFunc: func() nvml.Return { return code }})
+		if err == nil || errors.Is(err, ErrUnavailable) != unavailable {
 			t.Errorf("%v gave %v", code, err)
 		}
 	}

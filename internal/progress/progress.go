@@ -10,8 +10,9 @@ import (
 )
 
 const (
-	width     = 24
-	interval  = 50 * time.Millisecond
+	width    = 24                    // in columns
+	interval = 50 * time.Millisecond // the least time between two drawings
+
 	eraseLine = "\r\x1b[K"
 	// Wrapping is off while the bar is drawn: a second line could not be erased.
 	wrapOff, wrapOn = "\x1b[?7l", "\x1b[?7h"
@@ -23,7 +24,7 @@ type Bar struct {
 	label    string
 
 	mu    sync.Mutex
-	drawn time.Time
+	drawn time.Time // zero while the bar is not on the screen
 }
 
 // New returns a bar that appears at its first Update.
@@ -41,10 +42,11 @@ func (b *Bar) Update(done, total int, note string) {
 		return
 	}
 	b.drawn = time.Now()
-	full := width * done / total
+	filled := width * done / total
+	bar := strings.Repeat("=", filled) + strings.Repeat(" ", width-filled)
+	line := fmt.Sprintf("%s [%s] %d/%d %s", b.label, bar, done, total, note)
 	// The cursor ends on the first column, so that a log line takes the bar's place.
-	fmt.Fprintf(b.terminal, "%s%s%s [%s%s] %d/%d %s%s\r", eraseLine, wrapOff, b.label,
-		strings.Repeat("=", full), strings.Repeat(" ", width-full), done, total, note, wrapOn)
+	fmt.Fprint(b.terminal, eraseLine+wrapOff+line+wrapOn+"\r")
 }
 
 // Clear erases the bar, until the next Update.

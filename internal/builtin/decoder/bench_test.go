@@ -17,7 +17,8 @@ var benchmarkShapes = []bucketing.Shape{
 func forEachShape(b *testing.B, measure func(*testing.B, *rig, bucketing.Shape)) {
 	for _, name := range Devices() {
 		for _, shape := range benchmarkShapes {
-			b.Run(fmt.Sprintf("%s/%v-%dx%d-%d", name, shape.Phase, shape.Batch, shape.Query, shape.Blocks), func(b *testing.B) {
+			label := fmt.Sprintf("%s/%v-%dx%d-%d", name, shape.Phase, shape.Batch, shape.Query, shape.Blocks)
+			b.Run(label, func(b *testing.B) {
 				measure(b, openRig(b, Options{Device: name, Limits: builtin.DefaultLimits()}), shape)
 			})
 		}

@@ -1,5 +1,9 @@
 // Package decoder runs the built-in engine's model, a Llama-style decoder with a paged KV cache,
-// as one graph for each bucket on the backend of your choice.
+// as one graph for each bucket.
+//
+// [Open] gives a [Backend] for the graph cache. It checks each [Batch], pads it up to the bucket, and
+// hands it to one of two executors: package cpu computes in pure Go, and package xla compiles with a
+// PJRT plugin. Both run the one forward pass that package model defines.
 package decoder
 
 import (
@@ -38,20 +42,21 @@ type Options struct {
 	VisibleGPUs *string
 }
 
-// lowering is a backend on padded steps. Its result has a row of logits for each of the bucket's
+// executor is a backend on padded steps. Its result has a row of logits for each of the bucket's
 // sequences.
-type lowering interface {
+type executor interface {
 	device.Backend[*model.Step, []float32]
 	Close() error
 }
 
 // Backend implements [device.Backend]. Its graphs share one KV cache, so they run one at a time.
 type Backend struct {
-	lowering lowering
+	executor executor
 	config   model.Config
 	limits   bucketing.Limits
-	spare    int64 // bytes left for a step
-	running  sync.Mutex
+	// spareBytes is what the weights and the cache leave for a step.
+	spareBytes int64
+	running    sync.Mutex
 }
 
 // Open loads a model onto a device and allocates its KV cache. If they do not fit, the error
@@ -61,37 +66,49 @@ func Open(options Options) (*Backend, error) {
 	if err := limits.Require("max_model_len", "block_size", "kv_blocks"); err != nil {
 		return nil, err
 	}
-	var load func(*model.Model) (lowering, error)
-	onHost := true
-	switch options.Device {
-	case "", cpu.Name:
-		load = func(m *model.Model) (lowering, error) { return cpu.New(m, limits), nil }
-	case xla.Name:
-		plugin, err := xla.LoadPlugin(options.Plugin)
-		if err != nil {
-			return nil, err
-		}
-		onHost = plugin.OnHost()
-		load = func(m *model.Model) (lowering, error) { return plugin.Open(m, limits, options.VisibleGPUs) }
-	default:
-		return nil, fmt.Errorf("unknown device %q: want %s", options.Device, strings.Join(Devices(), " or "))
+	target, err := findTarget(options)
+	if err != nil {
+		return nil, err
 	}
-
 	m, err := model.New(options.Model)
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{config: m.Config, limits: limits}
-	if b.spare, err = spareBytes(describe(m, limits), limits.KVBlocks, capacity(options.MemoryLimit, onHost)); err != nil {
+	spare, err := spareBytes(describe(m, limits), limits.KVBlocks, capacity(options.MemoryLimit, target.onHost))
+	if err != nil {
 		return nil, err
 	}
 	if err := m.Load(limits.MaxModelLen); err != nil {
 		return nil, err
 	}
-	if b.lowering, err = load(m); err != nil {
+	opened, err := target.open(m)
+	if err != nil {
 		return nil, err
 	}
-	return b, nil
+	return &Backend{executor: opened, config: m.Config, limits: limits, spareBytes: spare}, nil
+}
+
+// target is a device that a model can be loaded onto.
+type target struct {
+	// onHost means that the device computes in the host's memory.
+	onHost bool
+	open   func(*model.Model) (executor, error)
+}
+
+func findTarget(options Options) (target, error) {
+	switch options.Device {
+	case "", cpu.Name:
+		open := func(m *model.Model) (executor, error) { return cpu.New(m, options.Limits), nil }
+		return target{onHost: true, open: open}, nil
+	case xla.Name:
+		plugin, err := xla.LoadPlugin(options.Plugin)
+		if err != nil {
+			return target{}, err
+		}
+		open := func(m *model.Model) (executor, error) { return plugin.Open(m, options.Limits, options.VisibleGPUs) }
+		return target{onHost: plugin.OnHost(), open: open}, nil
+	}
+	return target{}, fmt.Errorf("unknown device %q: want %s", options.Device, strings.Join(Devices(), " or "))
 }
 
 // Compile implements [device.Backend].
@@ -102,32 +119,33 @@ func (b *Backend) Compile(ctx context.Context, bucket bucketing.Shape) (device.G
 	if bucket.Phase == bucketing.Decode && bucket.Blocks == 0 {
 		return nil, fmt.Errorf("bucket %v has no blocks, so no decode fits it", bucket)
 	}
-	if err := b.fits(bucket, b.config.ActivationBytes(bucket)); err != nil {
+	if err := b.checkRoom(bucket, b.config.ActivationBytes(bucket)); err != nil {
 		return nil, err
 	}
-	compiled, err := b.lowering.Compile(ctx, bucket)
+	compiled, err := b.executor.Compile(ctx, bucket)
 	if err != nil {
 		return nil, err
 	}
-	if err := b.fits(bucket, compiled.Bytes()); err != nil {
+	if err := b.checkRoom(bucket, compiled.Bytes()); err != nil {
 		return nil, errors.Join(err, compiled.Free())
 	}
-	return &graph{compiled, b, bucket}, nil
+	return &graph{compiled: compiled, backend: b, bucket: bucket}, nil
 }
 
 // Memory is that of the GPU under a CUDA plugin, and otherwise unknown.
-func (b *Backend) Memory() device.Memory { return b.lowering.Memory() }
+func (b *Backend) Memory() device.Memory { return b.executor.Memory() }
 
 // Info implements [device.Backend].
-func (b *Backend) Info() device.Info { return b.lowering.Info() }
+func (b *Backend) Info() device.Info { return b.executor.Info() }
 
 // Close waits for the step in progress, and frees the weights and the cache. Free the graphs first.
 func (b *Backend) Close() error {
 	b.running.Lock()
 	defer b.running.Unlock()
-	return b.lowering.Close()
+	return b.executor.Close()
 }
 
+// graph checks and pads a batch for the executor's graph, and takes the padding off the result.
 type graph struct {
 	compiled device.Graph[*model.Step, []float32]
 	backend  *Backend
@@ -145,7 +163,8 @@ func (g *graph) Run(ctx context.Context, batch Batch) (Logits, error) {
 	if err != nil {
 		return nil, err
 	}
-	return slices.Collect(slices.Chunk(logits[:len(batch)*b.config.Vocab], b.config.Vocab)), nil
+	unpadded := logits[:len(batch)*b.config.Vocab]
+	return slices.Collect(slices.Chunk(unpadded, b.config.Vocab)), nil
 }
 
 func (g *graph) Bytes() int64 { return g.compiled.Bytes() }

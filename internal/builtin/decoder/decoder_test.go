@@ -20,7 +20,9 @@ import (
 // tolerance is the most that two float32 computations of one logit may differ. Logits are near 1.
 const tolerance = 5e-5
 
-var testLimits = bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 256, MaxModelLen: 256, BlockSize: 16, KVBlocks: 64}
+var testLimits = bucketing.Limits{
+	MaxNumSeqs: 8, MaxNumBatchedTokens: 256, MaxModelLen: 256, BlockSize: 16, KVBlocks: 64,
+}
 
 // rig is an open backend with the graphs that a test has used so far.
 type rig struct {
@@ -31,14 +33,15 @@ type rig struct {
 
 func openRig(t testing.TB, options Options) *rig {
 	t.Helper()
-	if options.Plugin = os.Getenv("BUCKETWARM_PJRT_PLUGIN"); options.Device == "xla" && (options.Plugin == "" || !hasXLA) {
+	options.Plugin = os.Getenv("BUCKETWARM_PJRT_PLUGIN")
+	if options.Device == "xla" && (options.Plugin == "" || !hasXLA) {
 		t.Skip("needs cgo, and the path of a PJRT plugin in BUCKETWARM_PJRT_PLUGIN")
 	}
 	backend, err := Open(options)
 	if err != nil {
 		t.Fatal(err)
 	}
-	r := &rig{backend, t, map[bucketing.Shape]device.Graph[Batch, Logits]{}}
+	r := &rig{Backend: backend, t: t, graphs: map[bucketing.Shape]device.Graph[Batch, Logits]{}}
 	t.Cleanup(func() {
 		var err error
 		for _, graph := range r.graphs {
@@ -74,7 +77,9 @@ func (r *rig) run(bucket bucketing.Shape, batch ...Sequence) Logits {
 
 func onEachDevice(t *testing.T, model string, test func(*testing.T, *rig)) {
 	for _, name := range Devices() {
-		t.Run(name, func(t *testing.T) { test(t, openRig(t, Options{Device: name, Model: model, Limits: testLimits})) })
+		t.Run(name, func(t *testing.T) {
+			test(t, openRig(t, Options{Device: name, Model: model, Limits: testLimits}))
+		})
 	}
 }
 
@@ -84,6 +89,7 @@ type request struct {
 	done           int
 }
 
+// next takes n more tokens.
 func (r *request) next(n int) Sequence {
 	r.done += n
 	return Sequence{Tokens: r.tokens[r.done-n : r.done], Cached: r.done - n, Blocks: r.blocks}
@@ -92,7 +98,8 @@ func (r *request) next(n int) Sequence {
 // newRequests share out the whole cache in a random order.
 func newRequests(random *rand.Rand, vocab int) []*request {
 	var requests []*request
-	for blocks := range slices.Chunk(random.Perm(testLimits.KVBlocks), testLimits.MaxModelLen/testLimits.BlockSize) {
+	blocksEach := testLimits.MaxModelLen / testLimits.BlockSize
+	for blocks := range slices.Chunk(random.Perm(testLimits.KVBlocks), blocksEach) {
 		r := &request{}
 		for _, block := range blocks {
 			r.blocks = append(r.blocks, int32(block))
@@ -123,7 +130,8 @@ func TestFiguresLogitsMatchTransformers(t *testing.T) {
 			LogitsAfter map[int][]float32 `json:"logits_after"`
 		}
 		text, err := os.ReadFile(filepath.Join(dir, "expected.json"))
-		if err := errors.Join(err, json.Unmarshal(text, &expected)); err != nil || len(expected.LogitsAfter) == 0 {
+		err = errors.Join(err, json.Unmarshal(text, &expected))
+		if err != nil || len(expected.LogitsAfter) == 0 {
 			t.Fatal("no expected logits:", err)
 		}
 		t.Run(name, func(t *testing.T) {
@@ -136,7 +144,8 @@ func TestFiguresLogitsMatchTransformers(t *testing.T) {
 					if length == request.done+1 {
 						bucket = bucketing.DecodeShape(2, 12)
 					}
-					worst = max(worst, distance(r.run(bucket, request.next(length-request.done))[0], expected.LogitsAfter[length]))
+					got := r.run(bucket, request.next(length-request.done))[0]
+					worst = max(worst, distance(got, expected.LogitsAfter[length]))
 				}
 				t.Logf("largest difference from Transformers: %.1e", worst)
 				if !near(worst) {
@@ -170,15 +179,18 @@ func TestPaddingNeverChangesAnAnswer(t *testing.T) {
 			for _, request := range chosen {
 				if request.done == len(request.tokens) || bucket.Blocks == 0 {
 					// A new request takes over the blocks, and the stale keys in them.
-					request.done, request.tokens = 0, newRequests(random, r.config.Vocab)[0].tokens
+					request.done = 0
+					request.tokens = newRequests(random, r.config.Vocab)[0].tokens
 				}
-				batch = append(batch, request.next(min(1+random.IntN(bucket.Query), len(request.tokens)-request.done)))
+				chunk := min(1+random.IntN(bucket.Query), len(request.tokens)-request.done)
+				batch = append(batch, request.next(chunk))
 			}
 			for i, got := range r.run(bucket, batch...) {
 				whole := Sequence{Tokens: chosen[i].tokens[:chosen[i].done], Blocks: chosen[i].blocks}
 				want := reference.run(bucketing.PrefillShape(1, whole.Len(), 0), whole)[0]
 				if d := distance(got, want); !near(d) {
-					t.Fatalf("step %d in %v: sequence %d, with %d tokens after %d, is off by %g", step, bucket, i, len(batch[i].Tokens), batch[i].Cached, d)
+					t.Fatalf("step %d in %v: sequence %d, with %d tokens after %d, is off by %g",
+						step, bucket, i, len(batch[i].Tokens), batch[i].Cached, d)
 				}
 			}
 		}
@@ -225,7 +237,8 @@ func TestConcurrentUse(t *testing.T) {
 				}
 			})
 		}
-		if group.Wait(); !t.Failed() && !near(distance(results[0][0], results[1][0])) {
+		group.Wait()
+		if !t.Failed() && !near(distance(results[0][0], results[1][0])) {
 			t.Error("the same tokens gave different logits")
 		}
 	})
@@ -233,7 +246,9 @@ func TestConcurrentUse(t *testing.T) {
 
 func TestRunRefusesBadBatches(t *testing.T) {
 	r := openRig(t, Options{Limits: testLimits})
-	prefill, decode, one := bucketing.PrefillShape(1, 4, 1), bucketing.DecodeShape(2, 2), []int32{1}
+	prefill := bucketing.PrefillShape(1, 4, 1)
+	decode := bucketing.DecodeShape(2, 2)
+	one := []int32{1}
 	for _, test := range []struct {
 		bucket bucketing.Shape
 		batch  Batch
@@ -250,7 +265,8 @@ func TestRunRefusesBadBatches(t *testing.T) {
 		{decode, Batch{{Tokens: []int32{1, 2}, Blocks: one}}, "does not fit"},
 		{decode, Batch{{Tokens: one, Cached: 32, Blocks: []int32{0, 1, 2}}}, "does not fit"},
 	} {
-		if _, err := r.graph(test.bucket).Run(t.Context(), test.batch); err == nil || !strings.Contains(err.Error(), test.want) {
+		_, err := r.graph(test.bucket).Run(t.Context(), test.batch)
+		if err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("%v in %v: got %v, want %q", test.batch, test.bucket, err, test.want)
 		}
 	}
@@ -269,7 +285,9 @@ func TestFillComesAsNearAsTheLimitsAllow(t *testing.T) {
 		decode(1, 17):      decode(1, 16),
 	} {
 		batch := Fill(bucket, testLimits)
-		if got, err := batch.Shape(bucket.Phase, testLimits.BlockSize), batch.validate(bucket, testLimits, 1); got != want || err != nil {
+		got := batch.Shape(bucket.Phase, testLimits.BlockSize)
+		err := batch.validate(bucket, testLimits, 1)
+		if got != want || err != nil {
 			t.Errorf("Fill(%v) has shape %v, want %v: %v", bucket, got, want, err)
 		}
 	}
@@ -296,7 +314,9 @@ func TestXLAUpdatesTheCacheInPlace(t *testing.T) {
 	limits := bucketing.Limits{KVBlocks: 1 << 14}.Or(testLimits)
 	r := openRig(t, Options{Device: "xla", Limits: limits})
 	layerBytes := int64(limits.KVBlocks) * r.config.BlockBytes(limits.BlockSize) / int64(r.config.Layers)
-	for _, bucket := range []bucketing.Shape{bucketing.PrefillShape(1, 256, 8), bucketing.DecodeShape(4, 32), bucketing.DecodeShape(1, 7)} {
+	for _, bucket := range []bucketing.Shape{
+		bucketing.PrefillShape(1, 256, 8), bucketing.DecodeShape(4, 32), bucketing.DecodeShape(1, 7),
+	} {
 		if bytes := r.graph(bucket).Bytes(); bytes <= 0 || bytes > layerBytes/4 {
 			t.Errorf("%v takes %d bytes, and a layer's cache %d", bucket, bytes, layerBytes)
 		}

@@ -38,12 +38,15 @@ func Describe(dir string, limits bucketing.Limits) (Description, error) {
 }
 
 func describe(m *model.Model, limits bucketing.Limits) Description {
-	prefill, decode := bucketing.PrefillShape(1, limits.MaxNumBatchedTokens, 0), bucketing.DecodeShape(limits.MaxNumSeqs, 0)
+	largestPrefill := bucketing.PrefillShape(1, limits.MaxNumBatchedTokens, 0)
+	largestDecode := bucketing.DecodeShape(limits.MaxNumSeqs, 0)
 	return Description{
-		Vocab: m.Vocab, EOS: m.EOS, MaxPositions: m.MaxPositions,
+		Vocab:        m.Vocab,
+		EOS:          m.EOS,
+		MaxPositions: m.MaxPositions,
 		WeightBytes:  m.WeightBytes(limits.MaxModelLen),
 		BlockBytes:   m.BlockBytes(limits.BlockSize),
-		WorkingBytes: m.ActivationBytes(prefill) + m.ActivationBytes(decode),
+		WorkingBytes: m.ActivationBytes(largestPrefill) + m.ActivationBytes(largestDecode),
 	}
 }
 
@@ -51,26 +54,41 @@ func describe(m *model.Model, limits bucketing.Limits) Description {
 // process, so there the refusal has to be ours.
 func capacity(limit int64, onHost bool) int64 {
 	limit = cmp.Or(limit, math.MaxInt64)
-	if proc, err := procfs.NewDefaultFS(); err == nil && onHost {
-		if host, err := proc.Meminfo(); err == nil && host.MemAvailableBytes != nil {
-			return min(limit, int64(*host.MemAvailableBytes))
-		}
+	if onHost {
+		return min(limit, hostAvailableBytes())
 	}
 	return limit
 }
 
-// spareBytes is what the weights and the cache leave of capacity.
-func spareBytes(d Description, kvBlocks int, capacity int64) (int64, error) {
-	if left := capacity - d.WeightBytes; left/d.BlockBytes >= int64(kvBlocks) {
-		return left - int64(kvBlocks)*d.BlockBytes, nil
+// hostAvailableBytes has no bound on a system that does not tell.
+func hostAvailableBytes() int64 {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return math.MaxInt64
 	}
-	return 0, fmt.Errorf("%w: %s of weights and %d KV blocks of %s exceed the %s available; use fewer KV blocks or a smaller model",
-		device.ErrOutOfMemory, mebibytes(d.WeightBytes), kvBlocks, mebibytes(d.BlockBytes), mebibytes(capacity))
+	host, err := proc.Meminfo()
+	if err != nil || host.MemAvailableBytes == nil {
+		return math.MaxInt64
+	}
+	return int64(*host.MemAvailableBytes)
 }
 
-func (b *Backend) fits(bucket bucketing.Shape, bytes int64) error {
-	if bytes > b.spare {
-		return fmt.Errorf("%w: %v needs %s, and the weights and the KV cache leave %s", device.ErrOutOfMemory, bucket, mebibytes(bytes), mebibytes(b.spare))
+// spareBytes is what the weights and the cache leave of capacity.
+func spareBytes(d Description, kvBlocks int, capacity int64) (int64, error) {
+	left := capacity - d.WeightBytes
+	if left/d.BlockBytes < int64(kvBlocks) { // the product could overflow
+		return 0, fmt.Errorf(
+			"%w: %s of weights and %d KV blocks of %s exceed the %s available; use fewer KV blocks or a smaller model",
+			device.ErrOutOfMemory, mebibytes(d.WeightBytes), kvBlocks, mebibytes(d.BlockBytes), mebibytes(capacity))
+	}
+	return left - int64(kvBlocks)*d.BlockBytes, nil
+}
+
+// checkRoom refuses a bucket that needs more bytes than the backend has to spare.
+func (b *Backend) checkRoom(bucket bucketing.Shape, bytes int64) error {
+	if bytes > b.spareBytes {
+		return fmt.Errorf("%w: %v needs %s, and the weights and the KV cache leave %s",
+			device.ErrOutOfMemory, bucket, mebibytes(bytes), mebibytes(b.spareBytes))
 	}
 	return nil
 }

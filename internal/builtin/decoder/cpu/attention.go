@@ -23,20 +23,23 @@ type cache struct {
 
 func newCache(config model.Config, limits bucketing.Limits) cache {
 	size := limits.KVBlocks * config.KVWidth() * limits.BlockSize
-	return cache{config, limits.BlockSize, make([]float32, size), make([]float32, size)}
+	return cache{Config: config, blockSize: limits.BlockSize, keys: make([]float32, size), values: make([]float32, size)}
 }
 
+// store caches the key and the value of the token at a position of the sequence that holds blocks.
 func (c *cache) store(blocks []int32, position int, key, value []float32) {
-	at := int(blocks[position/c.blockSize])*c.KVWidth()*c.blockSize + position%c.blockSize
+	block := int(blocks[position/c.blockSize])
+	first := block*c.KVWidth()*c.blockSize + position%c.blockSize
 	for i := range key {
-		c.keys[at+i*c.blockSize], c.values[at+i*c.blockSize] = key[i], value[i]
+		c.keys[first+i*c.blockSize] = key[i]
+		c.values[first+i*c.blockSize] = value[i]
 	}
 }
 
-// page is the first tokens of one KV head in one block of pool.
+// page is up to tokens columns of one KV head in one block. pool is the cache's keys or its values.
 func (c *cache) page(pool []float32, block int32, head, tokens int) matrix {
-	at := (int(block)*c.KVHeads + head) * c.HeadWidth * c.blockSize
-	return matrix{Rows: c.HeadWidth, Cols: min(tokens, c.blockSize), Stride: c.blockSize, Data: pool[at:]}
+	first := (int(block)*c.KVHeads + head) * c.HeadWidth * c.blockSize
+	return matrix{Rows: c.HeadWidth, Cols: min(tokens, c.blockSize), Stride: c.blockSize, Data: pool[first:]}
 }
 
 // attend adds to out what one token's query draws from the first length tokens in blocks.
@@ -44,24 +47,28 @@ func (c *cache) page(pool []float32, block int32, head, tokens int) matrix {
 func (c *cache) attend(out, query, scores []float32, blocks []int32, length int) {
 	group := c.Heads / c.KVHeads
 	scale := float32(1 / math.Sqrt(float64(c.HeadWidth)))
+	scoresOf := func(firstToken, tokens int) matrix {
+		return matrix{Rows: group, Cols: tokens, Stride: length, Data: scores[firstToken:]}
+	}
 	for head := range c.KVHeads {
 		queries := asMatrix(group, c.HeadWidth, query[head*group*c.HeadWidth:])
 		results := asMatrix(group, c.HeadWidth, out[head*group*c.HeadWidth:])
 		clear(scores)
-		for i := 0; i < length; i += c.blockSize {
-			keys := c.page(c.keys, blocks[i/c.blockSize], head, length-i)
-			blas32.Gemm(blas.NoTrans, blas.NoTrans, scale, queries, keys, 1, matrix{Rows: group, Cols: keys.Cols, Stride: length, Data: scores[i:]})
+		for token := 0; token < length; token += c.blockSize {
+			keys := c.page(c.keys, blocks[token/c.blockSize], head, length-token)
+			blas32.Gemm(blas.NoTrans, blas.NoTrans, scale, queries, keys, 1, scoresOf(token, keys.Cols))
 		}
 		for i := range group {
 			softmax(scores[i*length:][:length])
 		}
-		for i := 0; i < length; i += c.blockSize {
-			values := c.page(c.values, blocks[i/c.blockSize], head, length-i)
-			blas32.Gemm(blas.NoTrans, blas.Trans, 1, matrix{Rows: group, Cols: values.Cols, Stride: length, Data: scores[i:]}, values, 1, results)
+		for token := 0; token < length; token += c.blockSize {
+			values := c.page(c.values, blocks[token/c.blockSize], head, length-token)
+			blas32.Gemm(blas.NoTrans, blas.Trans, 1, scoresOf(token, values.Cols), values, 1, results)
 		}
 	}
 }
 
+// softmax turns scores into weights that add up to one, in place.
 func softmax(scores []float32) {
 	top := scores[0]
 	for _, score := range scores {
@@ -83,24 +90,32 @@ func softmax(scores []float32) {
 const scoresPerWorker = 1 << 14
 
 func (o ops) Attend(layer int, queries, positions, keys, values matrix) matrix {
-	c, step := &o.caches[layer], o.step
+	c := &o.caches[layer]
+	step := o.step
 	for i, position := range step.Positions {
 		if position != model.Padding {
-			c.store(step.Sequences[i/step.Bucket.Query].Blocks, int(position), row(keys, i), row(values, i))
+			sequence := step.Sequences[i/step.Bucket.Query]
+			c.store(sequence.Blocks, int(position), row(keys, i), row(values, i))
 		}
 	}
 
 	out := newMatrix(queries.Rows, queries.Cols)
-	group, rowsPerSequence := c.Heads/c.KVHeads, queries.Rows/step.Bucket.Batch
+	group := c.Heads / c.KVHeads
+	rowsPerSequence := queries.Rows / step.Bucket.Batch // the last layer has one
 	longest := int(slices.Max(positions.Data)) + 1
 	workers := min(runtime.GOMAXPROCS(0), queries.Rows, 1+queries.Rows*c.Heads*longest/scoresPerWorker)
+
 	// Rows are dealt out in turn, since each takes longer than the one before.
-	work := func(first int) {
+	work := func(firstRow int) {
 		scores := make([]float32, group*longest)
-		for i := first; i < queries.Rows; i += workers {
-			if length := int(positions.Data[i]) + 1; length > 0 {
-				c.attend(row(out, i), row(queries, i), scores[:group*length], step.Sequences[i/rowsPerSequence].Blocks, length)
+		for i := firstRow; i < queries.Rows; i += workers {
+			position := int(positions.Data[i])
+			if position == model.Padding {
+				continue
 			}
+			length := position + 1
+			sequence := step.Sequences[i/rowsPerSequence]
+			c.attend(row(out, i), row(queries, i), scores[:group*length], sequence.Blocks, length)
 		}
 	}
 	var others sync.WaitGroup

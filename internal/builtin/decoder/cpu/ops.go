@@ -81,13 +81,16 @@ func (ops) Gate(gate, x matrix) matrix {
 }
 
 func (ops) Rotate(x, rotations matrix) matrix {
-	out, pairs := newMatrix(x.Rows, x.Cols), rotations.Cols/2
+	out := newMatrix(x.Rows, x.Cols)
+	pairs := rotations.Cols / 2
 	for i := range x.Rows {
-		from, to, angles := row(x, i), row(out, i), row(rotations, i)
+		from, to := row(x, i), row(out, i)
+		cosines, sines := row(rotations, i)[:pairs], row(rotations, i)[pairs:]
 		for head := 0; head < x.Cols; head += 2 * pairs {
-			for j, cos := range angles[:pairs] {
-				a, b, sin := from[head+j], from[head+pairs+j], angles[pairs+j]
-				to[head+j], to[head+pairs+j] = a*cos-b*sin, b*cos+a*sin
+			for j, cos := range cosines {
+				a, b := from[head+j], from[head+pairs+j]
+				to[head+j] = a*cos - b*sines[j]
+				to[head+pairs+j] = b*cos + a*sines[j]
 			}
 		}
 	}
@@ -105,13 +108,20 @@ func (o ops) Last(x matrix) matrix {
 // exp is e^x to about six digits, at a fraction of the cost of [math.Exp]. It saturates near the
 // ends of the float32 range.
 func exp(x float32) float32 {
-	if x < -80 {
+	const (
+		limit        = 80
+		exponentBias = 127 // of a float32
+		fractionBits = 23
+	)
+	if x < -limit {
 		return 0
-	} else if x > 80 {
-		x = 80
+	}
+	if x > limit {
+		x = limit
 	}
 	// e^x = 2^n * e^r for a whole n and |r| <= ln(2)/2, where a short Taylor series is enough.
-	exponent := int32(x*math.Log2E + 127.5)
-	r := x - float32(exponent-127)*math.Ln2
-	return (1 + r + r*r*(1.0/2+r*(1.0/6)+r*r*(1.0/24+r*(1.0/120)+r*r*(1.0/720)))) * math.Float32frombits(uint32(exponent)<<23)
+	biased := int32(x*math.Log2E + (exponentBias + 0.5))
+	r := x - float32(biased-exponentBias)*math.Ln2
+	series := 1 + r + r*r*(1.0/2+r*(1.0/6)+r*r*(1.0/24+r*(1.0/120)+r*r*(1.0/720)))
+	return series * math.Float32frombits(uint32(biased)<<fractionBits)
 }

@@ -8,7 +8,8 @@ import (
 func TestExpIsAccurate(t *testing.T) {
 	for x := float32(-80); x <= 80; x += 0.003 {
 		// The argument's own rounding is magnified by its size.
-		if off := math.Abs(float64(exp(x))/math.Exp(float64(x)) - 1); off > 5e-7+1e-7*math.Abs(float64(x)) {
+		off := math.Abs(float64(exp(x))/math.Exp(float64(x)) - 1)
+		if off > 5e-7+1e-7*math.Abs(float64(x)) {
 			t.Fatalf("exp(%g) is off by %g", x, off)
 		}
 	}

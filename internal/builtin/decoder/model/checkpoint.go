@@ -2,9 +2,7 @@ package model
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"math"
 	"math/rand/v2"
@@ -16,6 +14,15 @@ import (
 	"github.com/x448/float16"
 )
 
+// The files that Transformers saves weights in: either the one, or shards that the index lists.
+const (
+	singleFile = "model.safetensors"
+	indexFile  = "model.safetensors.index.json"
+)
+
+// weightExtensions are those of weights in any format.
+var weightExtensions = []string{".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"}
+
 // checkpointFiles names the safetensors files in dir. It returns none only if the folder has no
 // weights in any format, so that seeded weights never stand in for real ones.
 func checkpointFiles(dir string) ([]string, error) {
@@ -26,24 +33,29 @@ func checkpointFiles(dir string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	var stray string
+	var names []string
 	for _, entry := range entries {
-		switch name := entry.Name(); filepath.Ext(name) {
-		case ".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx":
-			if name == "model.safetensors" {
-				return []string{name}, nil
-			}
-			stray = name
+		names = append(names, entry.Name())
+	}
+	if slices.Contains(names, singleFile) {
+		return []string{singleFile}, nil
+	}
+	if slices.Contains(names, indexFile) {
+		return readIndex(filepath.Join(dir, indexFile))
+	}
+	for _, name := range names {
+		if slices.Contains(weightExtensions, filepath.Ext(name)) {
+			return nil, fmt.Errorf("%s has %s but neither %s nor %s; save the model with save_pretrained",
+				dir, name, singleFile, indexFile)
 		}
 	}
-	path := filepath.Join(dir, "model.safetensors.index.json")
+	return nil, nil
+}
+
+// readIndex returns the names of the shards that an index lists.
+func readIndex(path string) ([]string, error) {
 	text, err := os.ReadFile(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist) && stray == "":
-		return nil, nil
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%s has %s but neither model.safetensors nor %s; save the model with save_pretrained", dir, stray, filepath.Base(path))
-	case err != nil:
+	if err != nil {
 		return nil, err
 	}
 	var index struct {
@@ -59,6 +71,7 @@ func checkpointFiles(dir string) ([]string, error) {
 	return files, nil
 }
 
+// readCheckpoint gives every weight its values from the files in dir.
 func readCheckpoint(dir string, files []string, weights []*Weight) error {
 	for _, name := range files {
 		path := filepath.Join(dir, name)
@@ -89,28 +102,31 @@ func readTensors(data []byte, weights []*Weight) error {
 		if !ok {
 			continue
 		}
-		shape, want := tensor.Shape(), []uint64{uint64(w.Rows), uint64(w.Cols)}
-		if w.Rows == 1 && len(shape) == 1 {
+		shape := tensor.Shape()
+		want := []uint64{uint64(w.Rows), uint64(w.Cols)}
+		if w.Rows == 1 && len(shape) == 1 { // a vector is stored with one axis
 			want = want[1:]
 		}
 		if !slices.Equal(shape, want) {
 			return fmt.Errorf("%s has shape %v, but config.json makes it %v", w.name, shape, want)
 		}
-		if w.Values, err = floats(tensor); err != nil {
+		w.Values, err = toFloat32(tensor)
+		if err != nil {
 			return fmt.Errorf("%s: %w", w.name, err)
 		}
 	}
 	return nil
 }
 
-func floats(tensor safetensors.TensorView) ([]float32, error) {
-	data, dtype := tensor.Data(), tensor.DType()
+func toFloat32(tensor safetensors.TensorView) ([]float32, error) {
+	data := tensor.Data()
+	dtype := tensor.DType()
 	values := make([]float32, uint64(len(data))/dtype.Size())
 	for i := range values {
 		switch dtype {
 		case safetensors.F32:
 			values[i] = math.Float32frombits(binary.LittleEndian.Uint32(data[4*i:]))
-		case safetensors.BF16:
+		case safetensors.BF16: // the upper half of a float32
 			values[i] = math.Float32frombits(uint32(binary.LittleEndian.Uint16(data[2*i:])) << 16)
 		case safetensors.F16:
 			values[i] = float16.Frombits(binary.LittleEndian.Uint16(data[2*i:])).Float32()
@@ -125,8 +141,9 @@ func floats(tensor safetensors.TensorView) ([]float32, error) {
 func seed(weights []*Weight) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, w := range weights {
-		mean, spread := 0.0, 1/math.Sqrt(float64(w.Cols))
-		if w.Rows == 1 {
+		spread := 1 / math.Sqrt(float64(w.Cols))
+		mean := 0.0
+		if w.Rows == 1 { // the gain of a norm
 			mean = 1
 		}
 		w.Values = make([]float32, w.Rows*w.Cols)

@@ -34,8 +34,15 @@ type Config struct {
 // builtinConfig is small enough that two CPU cores keep up with a production trace.
 func builtinConfig() Config {
 	return Config{
-		Vocab: 256, Width: 32, MLPWidth: 64, Layers: 2, Heads: 2, KVHeads: 1, HeadWidth: 16,
-		NormEpsilon: 1e-6, rope: rope{Theta: 10000},
+		Vocab:       256,
+		Width:       32,
+		MLPWidth:    64,
+		Layers:      2,
+		Heads:       2,
+		KVHeads:     1,
+		HeadWidth:   16,
+		NormEpsilon: 1e-6,
+		rope:        rope{Theta: 10000},
 	}
 }
 
@@ -74,8 +81,10 @@ func readConfig(path string) (Config, error) {
 func parseConfig(path string, text []byte) (Config, error) {
 	// Absent keys mean what they do in Transformers' LlamaConfig.
 	file := configFile{
-		Config:    Config{NormEpsilon: 1e-6, MaxPositions: 2048, EOS: tokenList{2}},
-		ModelType: "llama", Activation: "silu", RopeTheta: 10000,
+		Config:     Config{NormEpsilon: 1e-6, MaxPositions: 2048, EOS: tokenList{2}},
+		ModelType:  "llama",
+		Activation: "silu",
+		RopeTheta:  10000,
 	}
 	if err := decodeJSON(path, text, &file); err != nil {
 		return Config{}, err
@@ -94,18 +103,20 @@ func parseConfig(path string, text []byte) (Config, error) {
 func decodeJSON[T any](path string, text []byte, into *T) error {
 	text = bytes.TrimPrefix(text, []byte("\uFEFF"))
 	err := json.Unmarshal(text, into)
-	at := func(offset int64) string {
-		return fmt.Sprintf("%s:%d", path, 1+bytes.Count(text[:offset], []byte("\n")))
+	lineAt := func(offset int64) int {
+		return 1 + bytes.Count(text[:min(offset, int64(len(text)))], []byte("\n"))
 	}
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return fmt.Errorf("%s: %w", at(syntax.Offset), err)
+		return fmt.Errorf("%s:%d: %w", path, lineAt(syntax.Offset), err)
 	}
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fmt.Errorf("%s: %s is a %s, want %v", at(min(wrong.Offset, int64(len(text)))), strings.TrimPrefix(wrong.Field, "Config."), wrong.Value, wrong.Type)
+		key := strings.TrimPrefix(wrong.Field, "Config.")
+		return fmt.Errorf("%s:%d: %s is a %s, want %v", path, lineAt(wrong.Offset), key, wrong.Value, wrong.Type)
 	}
 	return err
 }
 
+// unsupported names a feature that the forward pass lacks, if the model needs one.
 func (f *configFile) unsupported() error {
 	var what string
 	switch {
@@ -129,9 +140,13 @@ func (c Config) validate() error {
 		key         string
 		value, most int
 	}{
-		{"vocab_size", c.Vocab, 1 << 22}, {"hidden_size", c.Width, 1 << 17}, {"intermediate_size", c.MLPWidth, 1 << 19},
-		{"num_hidden_layers", c.Layers, 1 << 10}, {"num_attention_heads", c.Heads, 1 << 10},
-		{"num_key_value_heads", c.KVHeads, c.Heads}, {"head_dim", c.HeadWidth, 1 << 10},
+		{"vocab_size", c.Vocab, 1 << 22},
+		{"hidden_size", c.Width, 1 << 17},
+		{"intermediate_size", c.MLPWidth, 1 << 19},
+		{"num_hidden_layers", c.Layers, 1 << 10},
+		{"num_attention_heads", c.Heads, 1 << 10},
+		{"num_key_value_heads", c.KVHeads, c.Heads},
+		{"head_dim", c.HeadWidth, 1 << 10},
 		{"max_position_embeddings", c.MaxPositions, math.MaxInt32},
 	} {
 		if size.value < 1 || size.value > size.most {

@@ -27,16 +27,22 @@ func Forward[T any](o Ops[T], m *Model, tokens, positions T) T {
 	rotations := o.Lookup(m.rotations, positions)
 	for i, layer := range m.layers {
 		h := o.Norm(x, layer.attentionNorm)
-		keys, values := o.Rotate(o.Linear(h, layer.key), rotations), o.Linear(h, layer.value)
+		keys := o.Rotate(o.Linear(h, layer.key), rotations)
+		values := o.Linear(h, layer.value)
 		if i == len(m.layers)-1 {
-			// The other tokens now have all their keys and values, and nothing reads more of them.
-			x, h, rotations, positions = o.Last(x), o.Last(h), o.Last(rotations), o.Last(positions)
+			// Every token now has its keys and values. From here on, only the last of a sequence matters.
+			x = o.Last(x)
+			h = o.Last(h)
+			rotations = o.Last(rotations)
+			positions = o.Last(positions)
 		}
 		queries := o.Rotate(o.Linear(h, layer.query), rotations)
-		x = o.Add(x, o.Linear(o.Attend(i, queries, positions, keys, values), layer.output))
+		attended := o.Attend(i, queries, positions, keys, values)
+		x = o.Add(x, o.Linear(attended, layer.output))
 
 		h = o.Norm(x, layer.mlpNorm)
-		x = o.Add(x, o.Linear(o.Gate(o.Linear(h, layer.gate), o.Linear(h, layer.up)), layer.down))
+		gated := o.Gate(o.Linear(h, layer.gate), o.Linear(h, layer.up))
+		x = o.Add(x, o.Linear(gated, layer.down))
 	}
 	return o.Linear(o.Norm(x, m.norm), m.head)
 }

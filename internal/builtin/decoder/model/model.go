@@ -1,5 +1,8 @@
 // Package model is a Llama-style decoder: its configuration, its weights, and its forward pass,
 // written once against the operations that each backend supplies.
+//
+// [New] reads the sizes, and [Model.Load] the weights. A backend implements [Ops], and calls [Forward]
+// for a [Step], which is a batch that has been padded up to a bucket.
 package model
 
 import (
@@ -28,7 +31,7 @@ type Model struct {
 	embeddings, norm, head *Weight
 	layers                 []layer
 	stored                 []*Weight // all of the above, each once
-	rotations              *Weight
+	rotations              *Weight   // computed, not stored; see [rope.table]
 }
 
 type layer struct {
@@ -40,11 +43,18 @@ type layer struct {
 func New(dir string) (*Model, error) {
 	m := &Model{Config: builtinConfig(), dir: dir}
 	if dir != "" {
-		var err error
-		if m.Config, err = readConfig(filepath.Join(dir, "config.json")); err != nil {
+		config, err := readConfig(filepath.Join(dir, "config.json"))
+		if err != nil {
 			return nil, err
 		}
+		m.Config = config
 	}
+	m.declareWeights()
+	return m, nil
+}
+
+// declareWeights gives each weight its size, and its name in a checkpoint.
+func (m *Model) declareWeights() {
 	weight := func(name string, rows, cols int) *Weight {
 		w := &Weight{Rows: rows, Cols: cols, name: name + ".weight"}
 		m.stored = append(m.stored, w)
@@ -65,11 +75,11 @@ func New(dir string) (*Model, error) {
 			down:          weight(prefix+"mlp.down_proj", m.Width, m.MLPWidth),
 		})
 	}
-	m.norm, m.head = weight("model.norm", 1, m.Width), m.embeddings
+	m.norm = weight("model.norm", 1, m.Width)
+	m.head = m.embeddings
 	if !m.Tied {
 		m.head = weight("lm_head", m.Vocab, m.Width)
 	}
-	return m, nil
 }
 
 // Load gives every weight its values, for sequences of up to maxLen tokens. They come from the
@@ -79,13 +89,12 @@ func (m *Model) Load(maxLen int) error {
 	if err != nil {
 		return err
 	}
+	m.rotations = &Weight{Rows: maxLen, Cols: m.HeadWidth, Values: m.rope.table(maxLen, m.HeadWidth)}
 	if len(files) == 0 {
 		seed(m.stored)
-	} else if err := readCheckpoint(m.dir, files, m.stored); err != nil {
-		return err
+		return nil
 	}
-	m.rotations = &Weight{Rows: maxLen, Cols: m.HeadWidth, Values: m.rope.table(maxLen, m.HeadWidth)}
-	return nil
+	return readCheckpoint(m.dir, files, m.stored)
 }
 
 // Weights lists the constants that the forward pass of a loaded model reads.

@@ -9,18 +9,31 @@ import (
 	"testing"
 )
 
-const sizes = `"vocab_size": 48, "hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 4`
+// sizes are the keys that a config.json must have.
+const sizes = `"vocab_size": 48, "hidden_size": 24, "intermediate_size": 40, ` +
+	`"num_hidden_layers": 2, "num_attention_heads": 4`
+
+// parseWith parses a config.json that has the sizes, and then more keys.
+func parseWith(keys string) (Config, error) {
+	return parseConfig("config.json", []byte("{"+sizes+","+keys+"}"))
+}
 
 func TestConfigDefaultsAndSpellings(t *testing.T) {
 	c, err := parseConfig("config.json", []byte("\uFEFF{\r\n"+sizes+`, "rope_scaling": null, "head_dim": null}`))
-	if err != nil || c.KVHeads != 4 || c.HeadWidth != 6 || c.rope != (rope{Theta: 10000}) || !slices.Equal(c.EOS, []int32{2}) {
-		t.Errorf("got %+v, %v", c, err)
+	if err != nil {
+		t.Fatal(err)
 	}
-	c, err = parseConfig("config.json", []byte(`{`+sizes+`, "eos_token_id": [7, 9], "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}}`))
+	if c.KVHeads != 4 || c.HeadWidth != 6 || c.rope != (rope{Theta: 10000}) || !slices.Equal(c.EOS, []int32{2}) {
+		t.Errorf("got %+v", c)
+	}
+
+	c, err = parseWith(`"eos_token_id": [7, 9], "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 4}`)
 	if err != nil || c.rope.frequency(0, 3) != 0.25 || c.rope.Theta != 5e5 || !slices.Equal(c.EOS, []int32{7, 9}) {
 		t.Errorf("as Transformers 4 writes it: got %+v, %v", c, err)
 	}
-	if c, err = parseConfig("config.json", []byte(`{`+sizes+`, "eos_token_id": null}`)); err != nil || len(c.EOS) != 0 {
+
+	c, err = parseWith(`"eos_token_id": null`)
+	if err != nil || len(c.EOS) != 0 {
 		t.Errorf("with no end token: got %v, %v", c.EOS, err)
 	}
 }
@@ -41,7 +54,7 @@ func TestConfigRefusals(t *testing.T) {
 		"\n" + `"hidden_size": 24.5`:                             "config.json:2: hidden_size is a number 24.5",
 		"\n\n" + `"hidden_size" 24`:                              "config.json:3: invalid character",
 	} {
-		if _, err := parseConfig("config.json", []byte("{"+sizes+","+extra+"}")); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := parseWith(extra); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", extra, err, want)
 		}
 	}
@@ -55,6 +68,7 @@ func read(t testing.TB, name string) string {
 	return string(data)
 }
 
+// load loads the model of a folder that holds files.
 func load(t *testing.T, files map[string]string) (*Model, error) {
 	dir := t.TempDir()
 	for name, text := range files {
@@ -78,7 +92,8 @@ func TestAConfigAloneGetsSeededWeights(t *testing.T) {
 	}
 	var bytes int64
 	for i, w := range first.Weights() {
-		if bytes += int64(len(w.Values)) * floatBytes; slices.Min(w.Values) == slices.Max(w.Values) || !slices.Equal(w.Values, second.Weights()[i].Values) {
+		bytes += int64(len(w.Values)) * floatBytes
+		if slices.Min(w.Values) == slices.Max(w.Values) || !slices.Equal(w.Values, second.Weights()[i].Values) {
 			t.Errorf("%s is constant, or differs between loads", w.name)
 		}
 	}
@@ -88,18 +103,20 @@ func TestAConfigAloneGetsSeededWeights(t *testing.T) {
 }
 
 func TestABadCheckpointIsNeverReplacedBySeededWeights(t *testing.T) {
-	config, weights := read(t, "f32/config.json"), read(t, "f32/model.safetensors")
-	const single, index = "model.safetensors", "model.safetensors.index.json"
+	config := read(t, "f32/config.json")
+	weights := read(t, "f32/model.safetensors")
+	deeper := strings.Replace(config, `layers": 2`, `layers": 3`, 1)
+	wider := strings.Replace(config, `"vocab_size": 48`, `"vocab_size": 49`, 1)
 	for want, files := range map[string]map[string]string{
-		"download it again":       {single: weights[:len(weights)/2]},
-		"not a whole safetensors": {single: "version https://git-lfs.github.com/spec/v1\n"},
+		"download it again":       {singleFile: weights[:len(weights)/2]},
+		"not a whole safetensors": {singleFile: "version https://git-lfs.github.com/spec/v1\n"},
 		"save_pretrained":         {"pytorch_model.bin": ""},
 		"has model-1.safetensors": {"model-1.safetensors": weights},
-		"no such file":            {index: `{"weight_map": {"a": "model-1.safetensors"}}`},
-		"its own folder":          {index: `{"weight_map": {"a": "../model.safetensors"}}`},
-		"I32 is not supported":    {single: strings.ReplaceAll(weights, `"F32"`, `"I32"`)},
-		"lacks model.layers.2.":   {single: weights, "config.json": strings.Replace(config, `layers": 2`, `layers": 3`, 1)},
-		"makes it [49 24]":        {single: weights, "config.json": strings.Replace(config, `"vocab_size": 48`, `"vocab_size": 49`, 1)},
+		"no such file":            {indexFile: `{"weight_map": {"a": "model-1.safetensors"}}`},
+		"its own folder":          {indexFile: `{"weight_map": {"a": "../model.safetensors"}}`},
+		"I32 is not supported":    {singleFile: strings.ReplaceAll(weights, `"F32"`, `"I32"`)},
+		"lacks model.layers.2.":   {singleFile: weights, "config.json": deeper},
+		"makes it [49 24]":        {singleFile: weights, "config.json": wider},
 	} {
 		if files["config.json"] == "" {
 			files["config.json"] = config

@@ -22,7 +22,8 @@ type rope struct {
 func (r rope) kind() string { return cmp.Or(r.Type, r.LegacyType, "default") }
 
 func (r rope) validate() error {
-	switch kind := r.kind(); {
+	kind := r.kind()
+	switch {
 	case kind != "default" && kind != "linear" && kind != "llama3":
 		return fmt.Errorf("rope type %q is not supported; default, linear and llama3 are", kind)
 	case r.Theta < 1:
@@ -30,7 +31,8 @@ func (r rope) validate() error {
 	case kind != "default" && r.Factor < 1:
 		return fmt.Errorf("rope factor is %g or missing, want 1 or more", r.Factor)
 	case kind == "llama3" && (r.HighFactor <= r.LowFactor || r.LowFactor <= 0 || r.OriginalPositions <= 0):
-		return errors.New("llama3 rope needs original_max_position_embeddings, and 0 < low_freq_factor < high_freq_factor")
+		return errors.New(
+			"llama3 rope needs original_max_position_embeddings, and 0 < low_freq_factor < high_freq_factor")
 	}
 	return nil
 }
@@ -59,7 +61,9 @@ func (r rope) table(positions, headWidth int) []float32 {
 		for position := range positions {
 			// The angle is rounded to float32, as it is in training.
 			sin, cos := math.Sincos(float64(float32(position) * frequency))
-			table[position*headWidth+pair], table[position*headWidth+pairs+pair] = float32(cos), float32(sin)
+			row := table[position*headWidth:]
+			row[pair] = float32(cos)
+			row[pairs+pair] = float32(sin)
 		}
 	}
 	return table

@@ -31,9 +31,15 @@ type Step struct {
 // NewStep pads sequences, which must fit bucket.
 func NewStep(bucket bucketing.Shape, sequences []Sequence) *Step {
 	rows := bucket.Batch * bucket.Query
-	s := &Step{bucket, sequences, make([]int32, rows), make([]int32, rows), make([]int32, bucket.Batch)}
+	s := &Step{
+		Bucket:    bucket,
+		Sequences: sequences,
+		Tokens:    make([]int32, rows),
+		Positions: make([]int32, rows),
+		Last:      make([]int32, bucket.Batch),
+	}
 	for i := range bucket.Batch {
-		var sequence Sequence
+		var sequence Sequence // an empty one is all padding
 		if i < len(sequences) {
 			sequence = sequences[i]
 		}

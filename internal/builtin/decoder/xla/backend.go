@@ -26,7 +26,8 @@ type Plugin struct{ pjrt *pjrt.Plugin }
 // LoadPlugin loads the shared library at path.
 func LoadPlugin(path string) (*Plugin, error) {
 	if path == "" {
-		return nil, errors.New("the xla device needs a PJRT plugin; give its path with --pjrt-plugin or BUCKETWARM_PJRT_PLUGIN")
+		return nil, errors.New(
+			"the xla device needs a PJRT plugin; give its path with --pjrt-plugin or BUCKETWARM_PJRT_PLUGIN")
 	}
 	path, err := filepath.Abs(path) // any other name would be searched for
 	if err != nil {
@@ -35,7 +36,7 @@ func LoadPlugin(path string) (*Plugin, error) {
 	if _, err := os.Stat(path); err != nil {
 		return nil, fmt.Errorf("load the PJRT plugin: %w", err)
 	}
-	// That check expects the CUDA libraries where go-xla's own installer puts them.
+	// go-xla would look for the CUDA libraries where its own installer puts them, and refuse any others.
 	if err := os.Setenv("GOPJRT_CUDA_CHECKS", "0"); err != nil {
 		return nil, err
 	}
@@ -46,13 +47,14 @@ func LoadPlugin(path string) (*Plugin, error) {
 	return &Plugin{plugin}, nil
 }
 
-// A plugin must be given its options before it can be asked what it is, so its name has to tell.
-func (p *Plugin) named(platform string) bool {
+// isFor tells a plugin's platform by its file name. It cannot be asked until it has been started, and
+// starting it needs the options of its platform.
+func (p *Plugin) isFor(platform string) bool {
 	return strings.Contains(strings.ToLower(filepath.Base(p.pjrt.Path())), platform)
 }
 
 // OnHost reports whether the plugin computes in the host's memory.
-func (p *Plugin) OnHost() bool { return p.named("cpu") }
+func (p *Plugin) OnHost() bool { return p.isFor("cpu") }
 
 // Backend holds a model and its KV cache on a plugin's first device. Its graphs must not run
 // concurrently.
@@ -69,7 +71,7 @@ type Backend struct {
 // Open moves the weights of a loaded model to the device, and allocates an empty cache there.
 func (p *Plugin) Open(m *model.Model, limits bucketing.Limits, visibleGPUs *string) (*Backend, error) {
 	var options pjrt.NamedValuesMap
-	if p.named("cuda") {
+	if p.isFor("cuda") {
 		options = pjrt.NamedValuesMap{"preallocate": false} // else NVML shows the GPU as full
 	}
 	client, err := p.pjrt.NewClient(options)
@@ -89,11 +91,13 @@ func (b *Backend) load() error {
 		if err != nil {
 			return err
 		}
-		b.weights, w.Values = append(b.weights, buffer), nil
+		b.weights = append(b.weights, buffer)
+		w.Values = nil // the device has its own copy
 	}
-	zeros := make([]float32, cacheShape(b.model.Config, b.limits).Size())
+	shape := cacheShape(b.model.Config, b.limits)
+	zeros := make([]float32, shape.Size())
 	for range b.model.Layers {
-		buffer, err := pjrt.ArrayToBuffer(b.client, zeros, cacheShape(b.model.Config, b.limits).Dimensions...)
+		buffer, err := pjrt.ArrayToBuffer(b.client, zeros, shape.Dimensions...)
 		if err != nil {
 			return err
 		}
@@ -112,7 +116,7 @@ func (b *Backend) Compile(_ context.Context, bucket bucketing.Shape) (device.Gra
 	if err != nil {
 		return nil, deviceError("XLA", err)
 	}
-	return &graph{b, executable}, nil
+	return &graph{backend: b, executable: executable}, nil
 }
 
 // Memory is NVML's account under a CUDA plugin, and otherwise unknown.
@@ -132,7 +136,8 @@ func (*Backend) Info() device.Info {
 // Close frees the weights and the cache.
 func (b *Backend) Close() error {
 	err := destroy(slices.Concat(b.weights, b.caches))
-	b.weights, b.caches = nil, nil
+	b.weights = nil
+	b.caches = nil
 	return errors.Join(err, b.client.Destroy())
 }
 
@@ -153,6 +158,7 @@ func (g *graph) Run(_ context.Context, step *model.Step) (logits []float32, err 
 		temporary = append(temporary, buffer)
 	}
 
+	// The caches are donated, which lets XLA update them in place.
 	arguments := slices.Concat(b.caches, b.weights, temporary)
 	donated := make([]bool, len(arguments))
 	for layer := range b.caches {
@@ -162,10 +168,12 @@ func (g *graph) Run(_ context.Context, step *model.Step) (logits []float32, err 
 	if err != nil {
 		return nil, deviceError("run the step", err)
 	}
-	layers := len(b.caches)
-	temporary = append(append(temporary, b.caches...), results[layers])
-	b.caches = results[:layers]
-	logits, _, err = pjrt.BufferToArray[float32](results[layers])
+	newCaches := results[:len(b.caches)]
+	logitsBuffer := results[len(b.caches)]
+	temporary = append(temporary, b.caches...)
+	temporary = append(temporary, logitsBuffer)
+	b.caches = newCaches
+	logits, _, err = pjrt.BufferToArray[float32](logitsBuffer)
 	return logits, err
 }
 

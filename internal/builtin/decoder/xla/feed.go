@@ -40,39 +40,60 @@ func (f *feed[T]) fields(bucket bucketing.Shape) []*T {
 }
 
 func newFeed(step *model.Step, limits bucketing.Limits) *feed[[]int32] {
-	bucket, blockSize := step.Bucket, limits.BlockSize
-	f := &feed[[]int32]{tokens: step.Tokens, positions: step.Positions, last: step.Last}
-	f.slots = make([]int32, 2*len(step.Positions))
+	f := &feed[[]int32]{tokens: step.Tokens, positions: step.Positions, last: step.Last, slots: slotsOf(step, limits)}
+	if step.Bucket.Phase == bucketing.Decode {
+		f.blocks, f.owners, f.filled = decodeBlocks(step, limits.BlockSize)
+	} else {
+		f.blocks, f.keyPositions = promptContext(step, limits.BlockSize)
+	}
+	return f
+}
+
+func slotsOf(step *model.Step, limits bucketing.Limits) []int32 {
+	slots := make([]int32, 0, 2*len(step.Positions))
 	for row, position := range step.Positions {
-		f.slots[2*row] = int32(limits.KVBlocks)
-		if position != model.Padding {
-			f.slots[2*row] = step.Sequences[row/bucket.Query].Blocks[int(position)/blockSize]
-			f.slots[2*row+1] = position % int32(blockSize)
+		if position == model.Padding {
+			slots = append(slots, int32(limits.KVBlocks), 0)
+			continue
+		}
+		sequence := step.Sequences[row/step.Bucket.Query]
+		block := sequence.Blocks[int(position)/limits.BlockSize]
+		slots = append(slots, block, position%int32(limits.BlockSize))
+	}
+	return slots
+}
+
+// decodeBlocks lists the blocks of all sequences, one after another. Those left over hold no token.
+func decodeBlocks(step *model.Step, blockSize int) (blocks, owners, filled []int32) {
+	blocks = make([]int32, step.Bucket.Blocks)
+	owners = make([]int32, step.Bucket.Blocks)
+	filled = make([]int32, step.Bucket.Blocks)
+	next := 0
+	for owner, sequence := range step.Sequences {
+		for i := range bucketing.CeilDiv(sequence.Len(), blockSize) {
+			blocks[next] = sequence.Blocks[i]
+			owners[next] = int32(owner)
+			filled[next] = int32(min(sequence.Len()-i*blockSize, blockSize))
+			next++
 		}
 	}
+	return blocks, owners, filled
+}
 
-	if bucket.Phase == bucketing.Decode {
-		f.blocks, f.owners, f.filled = make([]int32, bucket.Blocks), make([]int32, bucket.Blocks), make([]int32, bucket.Blocks)
-		next := 0
-		for owner, sequence := range step.Sequences {
-			for i, block := range sequence.Blocks[:bucketing.CeilDiv(sequence.Len(), blockSize)] {
-				f.blocks[next], f.owners[next], f.filled[next] = block, int32(owner), int32(min(sequence.Len()-i*blockSize, blockSize))
-				next++
-			}
-		}
-		return f
-	}
-
-	context := bucket.Blocks * blockSize
-	f.blocks = make([]int32, bucket.Batch*bucket.Blocks)
-	f.keyPositions = slices.Repeat([]int32{math.MaxInt32}, bucket.Batch*(context+bucket.Query))
+// promptContext gives each sequence the bucket's number of blocks, and the positions of all its keys.
+func promptContext(step *model.Step, blockSize int) (blocks, keyPositions []int32) {
+	bucket := step.Bucket
+	contextTokens := bucket.Blocks * blockSize
+	keysPerSequence := contextTokens + bucket.Query
+	blocks = make([]int32, bucket.Batch*bucket.Blocks)
+	keyPositions = slices.Repeat([]int32{math.MaxInt32}, bucket.Batch*keysPerSequence)
 	for i, sequence := range step.Sequences {
-		copy(f.blocks[i*bucket.Blocks:], sequence.Blocks[:bucketing.CeilDiv(sequence.Cached, blockSize)])
-		keys := f.keyPositions[i*(context+bucket.Query):]
+		copy(blocks[i*bucket.Blocks:], sequence.Blocks[:bucketing.CeilDiv(sequence.Cached, blockSize)])
+		keys := keyPositions[i*keysPerSequence:]
 		for position := range sequence.Cached {
 			keys[position] = int32(position)
 		}
-		copy(keys[context:], step.Positions[i*bucket.Query:][:len(sequence.Tokens)])
+		copy(keys[contextTokens:], step.Positions[i*bucket.Query:][:len(sequence.Tokens)])
 	}
-	return f
+	return blocks, keyPositions
 }

@@ -56,6 +56,10 @@ func reshape(x value, sizes ...int) value {
 	return must(stablehlo.Reshape(x, shapes.Make(x.Shape().DType, sizes...)))
 }
 
+func concat(axis int, parts ...value) value { return must(stablehlo.Concatenate(axis, parts...)) }
+
+func transpose(x value, order ...int) value { return must(stablehlo.Transpose(x, order...)) }
+
 // spread repeats x to fill sizes, where its own axes become the given ones.
 func spread(x value, sizes []int, axes ...int) value {
 	return must(stablehlo.BroadcastInDim(x, shapes.Make(x.Shape().DType, sizes...), axes))
@@ -63,16 +67,25 @@ func spread(x value, sizes []int, axes ...int) value {
 
 // cut keeps the part of one axis from first up to end.
 func cut(x value, axis, first, end int) value {
-	starts, limits := make([]int, x.Shape().Rank()), dims(x)
-	starts[axis], limits[axis] = first, end
+	starts := make([]int, x.Shape().Rank())
+	starts[axis] = first
+	limits := dims(x)
+	limits[axis] = end
 	return must(stablehlo.Slice(x, starts, limits, nil))
 }
 
 // take picks from the first axis of x by a flat list of ids, which XLA clamps to its range.
 func take(x, ids value) value {
-	sizes := dims(x)
-	sizes[0] = 1
-	return must(stablehlo.Gather(x, reshape(ids, dims(ids)[0], 1), 1, span(1, len(sizes)), []int{0}, nil, nil, []int{0}, sizes, false))
+	sliceSizes := dims(x)
+	sliceSizes[0] = 1
+	return must(stablehlo.Gather(x, reshape(ids, dims(ids)[0], 1),
+		1,                        // the axis that holds an id
+		span(1, len(sliceSizes)), // the axes of the result that come from a slice
+		[]int{0},                 // the axis of a slice that is dropped
+		nil, nil,                 // there are no batch axes
+		[]int{0}, // what an id indexes
+		sliceSizes,
+		false)) // the ids are not sorted
 }
 
 // dot contracts one axis of a with one of b. The result has the batch axes, then the rest of a,
@@ -91,14 +104,18 @@ func (s scope) fill(constant float32, sizes []int) value {
 	return spread(must(s.ConstantFromScalar(constant)), sizes)
 }
 
+// iota has the given sizes, and counts from zero along one axis.
 func (s scope) iota(sizes []int, axis int) value {
 	return must(s.Iota(shapes.Make(dtypes.Int32, sizes...), axis))
 }
 
 // combiner makes op into the body of a reduction or a scatter.
 func (s scope) combiner(op binaryOp) *stablehlo.Function {
-	body, scalar := s.Closure(), shapes.Make(dtypes.Float32)
-	check(body.Return(must(op(must(body.Input(scalar)), must(body.Input(scalar))))))
+	body := s.Closure()
+	scalar := shapes.Make(dtypes.Float32)
+	left := must(body.Input(scalar))
+	right := must(body.Input(scalar))
+	check(body.Return(must(op(left, right))))
 	return body
 }
 
@@ -109,23 +126,30 @@ func (s scope) mask(keep, scores value) value {
 	return must(stablehlo.Select(keep, scores, s.fill(masked, dims(scores))))
 }
 
-func (s scope) max(x value, axis int) value {
-	return must(stablehlo.Reduce(x, must(s.ConstantFromScalar(float32(masked))), s.combiner(stablehlo.Maximum), axis))
-}
+func (s scope) max(x value, axis int) value { return s.reduce(x, axis, masked, stablehlo.Maximum) }
+func (s scope) sum(x value, axis int) value { return s.reduce(x, axis, 0, stablehlo.Add) }
 
-func (s scope) sum(x value, axis int) value {
-	return must(stablehlo.Reduce(x, must(s.ConstantFromScalar(float32(0))), s.combiner(stablehlo.Add), axis))
+func (s scope) reduce(x value, axis int, initial float32, op binaryOp) value {
+	return must(stablehlo.Reduce(x, must(s.ConstantFromScalar(initial)), s.combiner(op), axis))
 }
 
 // loop replaces state with the result of step, for each offset from 0 up to end by stride.
 func (s scope) loop(end, stride int, state value, step func(body scope, offset, state value) value) value {
 	zero := s.integer(0)
-	test, body := scope{s.Closure()}, scope{s.Closure()}
-	offset, _ := must(test.Input(zero.Shape())), must(test.Input(state.Shape()))
-	check(test.Return(compare(offset, types.CompareLT, test.integer(end))))
-	offset, current := must(body.Input(zero.Shape())), must(body.Input(state.Shape()))
+
+	// The condition and the body both take the offset and the state.
+	condition := scope{s.Closure()}
+	offset := must(condition.Input(zero.Shape()))
+	must(condition.Input(state.Shape()))
+	check(condition.Return(compare(offset, types.CompareLT, condition.integer(end))))
+
+	body := scope{s.Closure()}
+	offset = must(body.Input(zero.Shape()))
+	current := must(body.Input(state.Shape()))
 	check(body.Return(add(offset, body.integer(stride)), step(body, offset, current)))
-	return must(stablehlo.While(test.Function, body.Function, zero, state))[1]
+
+	offsetAndState := must(stablehlo.While(condition.Function, body.Function, zero, state))
+	return offsetAndState[1]
 }
 
 // outer brings a value of the enclosing function into a loop body.

@@ -10,7 +10,8 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder/model"
 )
 
-var errNoCgo = errors.New("this build has no xla backend, because loading a PJRT plugin needs cgo; build with CGO_ENABLED=1, or use the cpu device")
+var errNoCgo = errors.New("this build has no xla backend, because loading a PJRT plugin needs cgo; " +
+	"build with CGO_ENABLED=1, or use the cpu device")
 
 // Plugin cannot be loaded in this build.
 type Plugin struct{}

@@ -22,12 +22,13 @@ func cacheShape(config model.Config, limits bucketing.Limits) shapes.Shape {
 // feed, and returns the caches and the logits.
 func lower(m *model.Model, limits bucketing.Limits, bucket bucketing.Shape) (text []byte, err error) {
 	defer func() {
-		if failure := recover(); failure != nil {
-			refusal, ok := failure.(buildError)
-			if !ok {
-				panic(failure)
-			}
+		failure := recover()
+		refusal, refused := failure.(buildError)
+		switch {
+		case refused:
 			err = refusal.error
+		case failure != nil:
+			panic(failure)
 		}
 	}()
 	builder := stablehlo.New("decoder")
@@ -35,13 +36,16 @@ func lower(m *model.Model, limits bucketing.Limits, bucket bucketing.Shape) (tex
 	for layer := range m.Layers {
 		// Without the alias, every step would copy the whole cache.
 		alias := map[string]any{"tf.aliasing_output": int32(layer)}
-		o.caches = append(o.caches, must(o.NamedInputWithAttributes(fmt.Sprint("cache", layer), cacheShape(m.Config, limits), alias)))
+		cache := must(o.NamedInputWithAttributes(fmt.Sprint("cache", layer), cacheShape(m.Config, limits), alias))
+		o.caches = append(o.caches, cache)
 	}
 	for _, w := range m.Weights() {
 		o.weights[w] = must(o.Input(shapes.Make(dtypes.Float32, w.Rows, w.Cols)))
 	}
+	// The feed of an empty step gives the length of each parameter.
+	empty := newFeed(model.NewStep(bucket, nil), limits)
 	parameters := o.feed.fields(bucket)
-	for i, list := range newFeed(model.NewStep(bucket, nil), limits).fields(bucket) {
+	for i, list := range empty.fields(bucket) {
 		*parameters[i] = must(o.Input(shapes.Make(dtypes.Int32, len(*list))))
 	}
 	logits := model.Forward(o, m, o.feed.tokens, o.feed.positions)
@@ -75,11 +79,15 @@ func (*ops) Add(a, b value) value { return add(a, b) }
 func (*ops) Gate(gate, x value) value { return mul(mul(gate, must(stablehlo.Logistic(gate))), x) }
 
 func (o *ops) Rotate(x, rotations value) value {
-	rows, width, pairs := dims(x)[0], dims(x)[1], o.HeadWidth/2
+	rows, width := dims(x)[0], dims(x)[1]
+	pairs := o.HeadWidth / 2
 	heads := reshape(x, rows, width/o.HeadWidth, o.HeadWidth)
-	a, b := cut(heads, 2, 0, pairs), cut(heads, 2, pairs, 2*pairs)
-	cos, sin := spread(cut(rotations, 1, 0, pairs), dims(a), 0, 2), spread(cut(rotations, 1, pairs, 2*pairs), dims(a), 0, 2)
-	return reshape(must(stablehlo.Concatenate(2, sub(mul(a, cos), mul(b, sin)), add(mul(b, cos), mul(a, sin)))), rows, width)
+	a := cut(heads, 2, 0, pairs)
+	b := cut(heads, 2, pairs, 2*pairs)
+	cos := spread(cut(rotations, 1, 0, pairs), dims(a), 0, 2)
+	sin := spread(cut(rotations, 1, pairs, 2*pairs), dims(a), 0, 2)
+	turned := concat(2, sub(mul(a, cos), mul(b, sin)), add(mul(b, cos), mul(a, sin)))
+	return reshape(turned, rows, width)
 }
 
 func (o *ops) Last(x value) value {
