@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/bucketwarm/bucketwarm/internal/builtin/engine"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/steploop"
 )
 
 // completion is an answer, or one event of a streamed answer.
@@ -26,10 +26,18 @@ type completion struct {
 }
 
 type choice struct {
-	Index        int            `json:"index"`
-	Text         string         `json:"text"`
-	TokenIDs     []int32        `json:"token_ids"`
-	FinishReason *engine.Finish `json:"finish_reason"`
+	Index        int              `json:"index"`
+	Text         string           `json:"text"`
+	TokenIDs     []int32          `json:"token_ids"`
+	FinishReason *steploop.Finish `json:"finish_reason"`
+}
+
+func (c *choice) add(token steploop.Token) {
+	c.Index = token.Choice
+	c.TokenIDs = append(c.TokenIDs, token.ID)
+	if token.Finish != "" {
+		c.FinishReason = new(token.Finish)
+	}
 }
 
 type usage struct {
@@ -38,124 +46,160 @@ type usage struct {
 	TotalTokens      int `json:"total_tokens"`
 }
 
+// complete is the handler of POST /v1/completions.
 func (s *Server) complete(w http.ResponseWriter, r *http.Request) {
-	if err := s.enter(); err != nil {
+	if err := s.admit(); err != nil {
 		writeError(w, err, http.StatusServiceUnavailable)
 		return
 	}
 	defer s.requests.Done()
-	request, stream, err := s.submit(w, r)
+
+	// An answer may take any time to compute, so the clock runs only while it is being written.
+	connection := http.NewResponseController(w)
+	a := &answer{server: s, w: w, connection: connection}
+	a.stopWriteClock()
+	defer a.startWriteClock() // for what the HTTP server still has to send
+	if err := s.uploads.read(w, r, a.request.parse); err != nil {
+		a.refuse(err)
+		return
+	}
+	if a.request.Prompt.hasText && !s.tokensAreBytes() {
+		a.refuse(errors.New("this server has no tokenizer for its model: send the prompt as a list of token ids"))
+		return
+	}
+	stream, err := s.loop.Submit(a.request.forLoop())
 	if err != nil {
-		writeError(w, err, http.StatusBadRequest)
+		a.refuse(err)
 		return
 	}
 	defer stream.Close()
 
-	answer := completion{ID: "cmpl-" + rand.Text(), Object: "text_completion", Created: time.Now().Unix(), Model: s.runtimeConfig.Model}
-	if request.Stream {
-		err = s.streamAnswer(r.Context(), w, &request, stream, answer)
+	a.completion = completion{
+		ID:      "cmpl-" + rand.Text(),
+		Object:  "text_completion",
+		Created: time.Now().Unix(),
+		Model:   s.runtimeConfig.Model,
+	}
+	if a.request.Stream {
+		err = a.sendEvents(r.Context(), stream)
 	} else {
-		err = s.wholeAnswer(r.Context(), w, &request, stream, answer)
+		err = a.sendWhole(r.Context(), stream)
 	}
 	if err != nil && r.Context().Err() == nil {
-		s.config.Log.Error().Err(err).Str("request", answer.ID).Msg("request failed")
+		s.config.Log.Error().Err(err).Str("request", a.completion.ID).Msg("request failed")
 	}
 }
 
-func (s *Server) submit(w http.ResponseWriter, r *http.Request) (completionRequest, *engine.Stream, error) {
-	request, err := readRequest(w, r)
-	if err != nil {
-		return request, nil, err
-	}
-	if request.Prompt.hasText && !s.speaksBytes() {
-		return request, nil, errors.New("this server has no tokenizer for its model: send the prompt as a list of token ids")
-	}
-	stream, err := s.engine.Submit(request.forEngine())
-	return request, stream, err
+// answer is the reply to one request, while it is being made.
+type answer struct {
+	server     *Server
+	w          http.ResponseWriter
+	connection *http.ResponseController
+	request    completionRequest
+	completion completion
+	generated  int // tokens so far
 }
 
-func (s *Server) wholeAnswer(ctx context.Context, w http.ResponseWriter, request *completionRequest, stream *engine.Stream, answer completion) error {
-	answer.Choices = make([]choice, request.N*len(request.Prompt.tokens))
-	generated := 0
-	for {
-		tokens, err := stream.Next(ctx)
-		if errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			writeError(w, err, http.StatusInternalServerError)
-			return err
-		}
-		generated += len(tokens)
+// startWriteClock limits the time of the writes that follow, so that a client which has stopped
+// reading does not keep its answer in memory for ever. A broken connection shows in the write itself.
+func (a *answer) startWriteClock() {
+	_ = a.connection.SetWriteDeadline(time.Now().Add(a.server.uploads.patience.transfer))
+}
+
+func (a *answer) stopWriteClock() { _ = a.connection.SetWriteDeadline(time.Time{}) }
+
+// refuse answers a request that was not queued.
+func (a *answer) refuse(err error) {
+	a.startWriteClock()
+	writeError(a.w, err, http.StatusBadRequest)
+}
+
+// sendWhole waits for the last token, and sends one JSON document.
+func (a *answer) sendWhole(ctx context.Context, stream *steploop.Stream) error {
+	choices := make([]choice, a.request.N*len(a.request.Prompt.tokens))
+	tokens, err := stream.Next(ctx)
+	for err == nil {
+		a.generated += len(tokens)
 		for _, token := range tokens {
-			answer.Choices[token.Choice].add(token)
+			choices[token.Choice].add(token)
 		}
+		tokens, err = stream.Next(ctx)
 	}
-	for i := range answer.Choices {
-		answer.Choices[i].Text = s.text(answer.Choices[i].TokenIDs)
+
+	a.startWriteClock()
+	if !errors.Is(err, io.EOF) {
+		writeError(a.w, err, http.StatusInternalServerError)
+		return err
 	}
-	answer.Usage = request.usage(generated)
-	writeJSON(w, http.StatusOK, answer)
+	for i := range choices {
+		choices[i].Text = a.server.text(choices[i].TokenIDs)
+	}
+	a.completion.Choices = choices
+	a.completion.Usage = a.usage()
+	writeJSON(a.w, http.StatusOK, a.completion)
 	return nil
 }
 
-// streamAnswer sends an event for each token, and one write for all that are ready together.
-func (s *Server) streamAnswer(ctx context.Context, w http.ResponseWriter, request *completionRequest, stream *engine.Stream, answer completion) error {
-	w.Header().Set("Content-Type", "text/event-stream")
-	w.Header().Set("Cache-Control", "no-cache")
-	connection := http.NewResponseController(w)
-	answer.Choices = make([]choice, 1)
-	for generated := 0; ; {
+// sendEvents sends an event for each token, with one write for all that are ready together.
+func (a *answer) sendEvents(ctx context.Context, stream *steploop.Stream) error {
+	a.w.Header().Set("Content-Type", "text/event-stream")
+	a.w.Header().Set("Cache-Control", "no-cache")
+	a.completion.Choices = make([]choice, 1)
+	for {
 		tokens, err := stream.Next(ctx)
-		switch {
-		case errors.Is(err, io.EOF):
-			if request.StreamOptions.IncludeUsage {
-				answer.Choices, answer.Usage = []choice{}, request.usage(generated)
-				writeEvent(w, &answer)
-			}
-			fmt.Fprint(w, "data: [DONE]\n\n")
-			return nil
-		case err != nil && generated == 0:
-			writeError(w, err, http.StatusInternalServerError)
-			return err
-		case err != nil:
-			writeEvent(w, describe(err, http.StatusInternalServerError))
-			return err
+		a.startWriteClock()
+		if err != nil {
+			return a.endEvents(err)
 		}
-		generated += len(tokens)
+		a.generated += len(tokens)
 		for _, token := range tokens {
-			c := &answer.Choices[0]
+			c := &a.completion.Choices[0]
 			*c = choice{TokenIDs: c.TokenIDs[:0]}
 			c.add(token)
-			c.Text = s.text(c.TokenIDs)
-			writeEvent(w, &answer)
+			c.Text = a.server.text(c.TokenIDs)
+			writeEvent(a.w, &a.completion)
 		}
-		if connection.Flush() != nil {
-			return nil // the client has left
+		if a.connection.Flush() != nil {
+			return nil // the client has left, or has stopped reading
 		}
+		a.stopWriteClock()
 	}
 }
 
-func (c *choice) add(token engine.Token) {
-	c.Index, c.TokenIDs = token.Choice, append(c.TokenIDs, token.ID)
-	if token.Finish != "" {
-		c.FinishReason = new(token.Finish)
+// endEvents ends a streamed answer whose stream gave err, and returns err unless it is the normal end.
+func (a *answer) endEvents(err error) error {
+	switch {
+	case errors.Is(err, io.EOF):
+		if a.request.StreamOptions.IncludeUsage {
+			a.completion.Choices = []choice{}
+			a.completion.Usage = a.usage()
+			writeEvent(a.w, &a.completion)
+		}
+		fmt.Fprint(a.w, "data: [DONE]\n\n")
+		return nil
+	case a.generated == 0: // nothing has been sent, so the status can still say it
+		writeError(a.w, err, http.StatusInternalServerError)
+	default:
+		writeEvent(a.w, newErrorBody(err, http.StatusInternalServerError))
 	}
+	return err
 }
 
-func (r *completionRequest) usage(generated int) *usage {
+func (a *answer) usage() *usage {
 	prompt := 0
-	for _, tokens := range r.Prompt.tokens {
+	for _, tokens := range a.request.Prompt.tokens {
 		prompt += len(tokens)
 	}
-	return &usage{prompt, generated, prompt + generated}
+	return &usage{PromptTokens: prompt, CompletionTokens: a.generated, TotalTokens: prompt + a.generated}
 }
 
-func (s *Server) speaksBytes() bool { return s.config.Decoder.Model == "" }
+// tokensAreBytes is true of the built-in model, which therefore needs no tokenizer.
+func (s *Server) tokensAreBytes() bool { return s.config.Decoder.Model == "" }
 
 // text shows each of the built-in model's tokens as the character with its number, since random
 // bytes are not UTF-8. Another model's tokens are shown as numbers.
 func (s *Server) text(ids []int32) string {
-	if s.speaksBytes() {
+	if s.tokensAreBytes() {
 		return string(ids)
 	}
 	var text strings.Builder
@@ -174,5 +218,5 @@ func writeEvent[T any](w io.Writer, event T) {
 func writeJSON[T any](w http.ResponseWriter, status int, body T) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the client has left
+	_ = json.NewEncoder(w).Encode(body) // it fails only if the client has left
 }

@@ -7,16 +7,14 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 )
 
 func (s *Server) routes() http.Handler {
-	gauge := func(name, help string, value func() int) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Namespace: "bucketwarm", Name: name, Help: help}, func() float64 { return float64(value()) })
-	}
 	mux := admin.Routes(s,
-		gauge("sequences", "Sequences that are running or waiting.", func() int { return s.engine.Load().Sequences }),
-		gauge("running_sequences", "Sequences that hold KV blocks.", func() int { return s.engine.Load().Running }),
-		gauge("free_kv_blocks", "KV blocks that no sequence holds.", func() int { return s.engine.Load().FreeBlocks }),
+		gauge("sequences", "Sequences that are running or waiting.", func() int { return s.loop.Load().Sequences }),
+		gauge("running_sequences", "Sequences that hold KV blocks.", func() int { return s.loop.Load().Running }),
+		gauge("free_kv_blocks", "KV blocks that no sequence holds.", func() int { return s.loop.Load().FreeBlocks }),
 	)
 	mux.Handle("GET /health", admin.Readiness(s))
 	mux.HandleFunc("GET /v1/models", s.listModels)
@@ -24,18 +22,34 @@ func (s *Server) routes() http.Handler {
 	return mux
 }
 
+func gauge(name, help string, value func() int) prometheus.Collector {
+	options := prometheus.GaugeOpts{Namespace: admin.Namespace, Name: name, Help: help}
+	return prometheus.NewGaugeFunc(options, func() float64 { return float64(value()) })
+}
+
+// modelList is the answer to GET /v1/models.
+type modelList struct {
+	Object string      `json:"object"`
+	Data   []modelCard `json:"data"`
+}
+
+type modelCard struct {
+	ID      string `json:"id"`
+	Object  string `json:"object"`
+	Created int64  `json:"created"`
+	OwnedBy string `json:"owned_by"`
+	// MaxModelLen is the longest request that is served. A small KV cache makes it less than the limit.
+	MaxModelLen int `json:"max_model_len"`
+}
+
 func (s *Server) listModels(w http.ResponseWriter, _ *http.Request) {
-	type model struct {
-		ID          string `json:"id"`
-		Object      string `json:"object"`
-		Created     int64  `json:"created"`
-		OwnedBy     string `json:"owned_by"`
-		MaxModelLen int    `json:"max_model_len"`
+	card := modelCard{
+		ID:          s.runtimeConfig.Model,
+		Object:      "model",
+		OwnedBy:     "bucketwarm",
+		MaxModelLen: scheduler.Longest(s.Rules().Limits()),
 	}
-	writeJSON(w, http.StatusOK, struct {
-		Object string  `json:"object"`
-		Data   []model `json:"data"`
-	}{"list", []model{{ID: s.runtimeConfig.Model, Object: "model", OwnedBy: "bucketwarm", MaxModelLen: s.Rules().Limits().MaxModelLen}}})
+	writeJSON(w, http.StatusOK, modelList{Object: "list", Data: []modelCard{card}})
 }
 
 // Ready implements [admin.Source].
@@ -51,18 +65,30 @@ func (s *Server) Status() admin.Status {
 	if r == nil {
 		return admin.Status{}
 	}
-	status, choice := r.Status(), r.Choice()
+	cache := r.Status()
+	choice := r.Choice()
 	return admin.Status{
-		Rules: s.Rules(), Buckets: status.Buckets, FromFile: choice.FromFile, PlannedPaddingPct: choice.PlannedPaddingPct,
-		Warmed: status.Done, ToWarm: status.Total, WarmupSeconds: status.WarmupSeconds,
-		Graphs: status.Graphs, GraphBytes: status.GraphBytes, Misses: status.RuntimeCompiles,
+		Rules:         s.Rules(),
+		Buckets:       cache.Buckets,
+		FromFile:      choice.FromFile,
+		Criteria:      choice.Criteria,
+		Cost:          choice.Cost,
+		Expected:      choice.Expected,
+		Warmed:        cache.Done,
+		ToWarm:        cache.Total,
+		ReadySeconds:  cache.ReadySeconds,
+		WarmupSeconds: cache.WarmupSeconds,
+		Graphs:        cache.Graphs,
+		GraphBytes:    cache.GraphBytes,
+		Misses:        cache.RuntimeCompiles,
 	}
 }
 
 // Recording implements [admin.Source].
 func (s *Server) Recording() (configfiles.Recording, bool) {
-	if r := s.runtime.Load(); r != nil {
-		return r.Recording()
+	r := s.runtime.Load()
+	if r == nil {
+		return configfiles.Recording{}, false
 	}
-	return configfiles.Recording{}, false
+	return r.Recording()
 }

@@ -1,5 +1,6 @@
-// Package server is the built-in engine as a process: it loads the model, warms the buckets, serves
-// OpenAI's completions and the admin routes, and drains.
+// Package server is the built-in engine as a process. A [Server] listens at once, loads the model and
+// warms its buckets. It then answers OpenAI's completions API from the step loop, beside the admin
+// routes, until it is told to drain.
 package server
 
 import (
@@ -20,15 +21,21 @@ import (
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/builtin/engine"
+	"github.com/bucketwarm/bucketwarm/internal/builtin/steploop"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
-// The defaults of a [Config].
+// The usual values of a [Config]'s fields.
 const (
 	DefaultMaxQueue = 4096
 	// DefaultDrainTimeout leaves time to save within the 30 s that Kubernetes gives a pod.
 	DefaultDrainTimeout = 20 * time.Second
+)
+
+const (
+	idleTimeout = 2 * time.Minute
+	// lastWritesTimeout is how long the last answers get to leave after a drain.
+	lastWritesTimeout = time.Second
 )
 
 // Backend compiles the decoder's graphs.
@@ -47,60 +54,84 @@ type Config struct {
 	MaxQueue int
 	// DrainTimeout is how long the requests in flight get to finish.
 	DrainTimeout time.Duration
-	Strict       bool
 
+	// Strict, ReadyAt, Log and OnProgress are those of [calibrate.Config].
+	Strict     bool
+	ReadyAt    warmup.ReadyAt
 	Log        zerolog.Logger
 	OnProgress func(warmup.Progress)
+
 	// Observe, if set, wraps the backend of the first rank.
 	Observe func(Backend) Backend
 }
 
-// Server serves once.
+// Server is the built-in engine. It serves once.
 type Server struct {
 	config        Config
 	runtimeConfig calibrate.Config
-	engine        *engine.Engine
+	loop          *steploop.Loop
+	uploads       *uploads
 	runtime       atomic.Pointer[runtime] // nil while the model loads
-	warm          chan struct{}
+	ready         chan struct{}
 
 	mu       sync.Mutex
-	refusal  error // why no request is taken now
+	refusal  error // why no request is taken now, or nil
 	requests sync.WaitGroup
 }
 
-// New settles the limits. It does not load the model yet.
+// New works out the limits. It does not load the model yet.
 func New(config Config) (*Server, error) {
 	config.Decoder.Plugin = cmp.Or(config.Decoder.Plugin, config.Env.PJRTPlugin)
-	size, err := settle(config.Env, config.Decoder)
+	size, err := chooseSize(config.Env, config.Decoder)
 	if err != nil {
 		return nil, err
 	}
 	config.Decoder.Limits = size.limits
-	s := &Server{config: config, warm: make(chan struct{}), refusal: errWarming}
-	if s.runtimeConfig, err = calibrate.NewConfig(config.Env, size.limits); err != nil {
+
+	runtimeConfig, err := calibrate.NewConfig(config.Env, size.limits)
+	if err != nil {
 		return nil, err
 	}
-	r := &s.runtimeConfig
-	r.Model, r.Strict, r.Log, r.OnProgress = modelName(config.Decoder.Model), config.Strict, config.Log, config.OnProgress
-	r.Budget.Bytes = size.graphBytes
-	if s.engine, err = engine.New(engine.Config{Rules: r.Rules, Model: size.model, MaxQueue: config.MaxQueue}); err != nil {
+	runtimeConfig.Model = modelName(config.Decoder.Model)
+	runtimeConfig.Strict = config.Strict
+	runtimeConfig.ReadyAt = config.ReadyAt
+	runtimeConfig.Log = config.Log
+	runtimeConfig.OnProgress = config.OnProgress
+	runtimeConfig.Budget.Bytes = size.graphBytes
+
+	loop, err := steploop.New(steploop.Config{Rules: runtimeConfig.Rules, Model: size.model, MaxQueue: config.MaxQueue})
+	if err != nil {
 		return nil, err
 	}
-	return s, nil
+	return &Server{
+		config:        config,
+		runtimeConfig: runtimeConfig,
+		loop:          loop,
+		uploads:       newUploads(defaultPatience),
+		ready:         make(chan struct{}),
+		refusal:       errWarming,
+	}, nil
 }
 
 // Rules are those of the limits in force.
 func (s *Server) Rules() bucketing.Rules { return s.runtimeConfig.Rules }
 
 // Warm is closed when the server starts to take requests.
-func (s *Server) Warm() <-chan struct{} { return s.warm }
+func (s *Server) Warm() <-chan struct{} { return s.ready }
 
-// Serve answers on listener at once, and takes requests when it is warm. When ctx ends it drains,
+// Serve answers on listener at once, and takes requests when it is ready. When ctx ends it drains,
 // saves what it recorded and closes listener; that is no error.
-func (s *Server) Serve(ctx context.Context, listener net.Listener) (err error) {
+func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	web := &http.Server{Handler: s.routes(), ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
+	web := &http.Server{
+		Handler:           s.routes(),
+		MaxHeaderBytes:    maxHeaderBytes,
+		ReadHeaderTimeout: s.uploads.patience.stall,
+		ReadTimeout:       s.uploads.patience.transfer,
+		WriteTimeout:      s.uploads.patience.transfer,
+		IdleTimeout:       idleTimeout,
+	}
 	served := make(chan error, 1)
 	go func() {
 		served <- web.Serve(listener)
@@ -108,20 +139,21 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) (err error) {
 	}()
 	s.config.Log.Info().Str("url", "http://"+listener.Addr().String()).Msg("listening")
 
-	err = s.run(ctx)
+	err := s.run(ctx)
 
-	// The last answers get a moment to leave. A client that has stopped reading is then cut off.
-	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastWritesTimeout)
 	defer cancel()
-	if web.Shutdown(leaving) != nil {
+	if web.Shutdown(leaving) != nil { // some client has stopped reading
 		err = errors.Join(err, web.Close())
 	}
-	if failure := <-served; !errors.Is(failure, http.ErrServerClosed) {
+	failure := <-served
+	if !errors.Is(failure, http.ErrServerClosed) {
 		err = errors.Join(err, fmt.Errorf("serve on %s: %w", listener.Addr(), failure))
 	}
 	return err
 }
 
+// run loads the model, warms it, and serves until ctx ends.
 func (s *Server) run(ctx context.Context) (err error) {
 	var ranks []Backend
 	for rank := range max(1, s.config.Ranks) {
@@ -133,8 +165,13 @@ func (s *Server) run(ctx context.Context) (err error) {
 		ranks = append(ranks, backend)
 	}
 	limits := s.Rules().Limits()
-	s.config.Log.Info().Str("model", s.runtimeConfig.Model).Str("device", ranks[0].Info().Name).Int("max_num_seqs", limits.MaxNumSeqs).
-		Int("kv_blocks", limits.KVBlocks).Int("block_size", limits.BlockSize).Msg("allocated the KV cache")
+	s.config.Log.Info().
+		Str("model", s.runtimeConfig.Model).
+		Str("device", ranks[0].Info().Name).
+		Int("max_num_seqs", limits.MaxNumSeqs).
+		Int("kv_blocks", limits.KVBlocks).
+		Int("block_size", limits.BlockSize).
+		Msg("allocated the KV cache")
 	if s.config.Observe != nil {
 		ranks[0] = s.config.Observe(ranks[0])
 	}
@@ -147,28 +184,34 @@ func (s *Server) run(ctx context.Context) (err error) {
 	s.runtime.Store(r)
 	if err := r.Warm(ctx); err != nil {
 		if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
-			return nil
+			return nil // it was told to stop
 		}
 		return err
 	}
-
-	stepping, stopStepping := context.WithCancel(context.WithoutCancel(ctx))
-	var loop sync.WaitGroup
-	loop.Go(func() { s.engine.Run(stepping, r) })
-	defer loop.Wait()
-	defer stopStepping()
-
-	s.refuse(nil)
-	close(s.warm)
-	s.config.Log.Info().Msg("ready")
-	<-ctx.Done()
-	s.drain()
+	s.takeRequests(ctx, r)
 	return nil
 }
 
+// takeRequests runs the step loop until ctx has ended and the server has drained.
+func (s *Server) takeRequests(ctx context.Context, r *runtime) {
+	stepping, stopStepping := context.WithCancel(context.WithoutCancel(ctx))
+	var loop sync.WaitGroup
+	loop.Go(func() { s.loop.Run(stepping, r) })
+
+	s.setRefusal(nil)
+	close(s.ready)
+	s.config.Log.Info().Msg("ready")
+	<-ctx.Done()
+
+	s.drain()
+	stopStepping()
+	loop.Wait()
+}
+
+// drain refuses new requests, and waits for those in flight or for the drain timeout.
 func (s *Server) drain() {
-	s.refuse(engine.ErrStopped)
-	s.config.Log.Info().Int("sequences", s.engine.Load().Sequences).Msg("draining")
+	s.setRefusal(steploop.ErrStopped)
+	s.config.Log.Info().Int("sequences", s.loop.Load().Sequences).Msg("draining")
 	drained := make(chan struct{})
 	go func() {
 		s.requests.Wait()
@@ -177,20 +220,21 @@ func (s *Server) drain() {
 	select {
 	case <-drained:
 	case <-time.After(s.config.DrainTimeout):
-		if left := s.engine.Load().Sequences; left > 0 {
-			s.config.Log.Warn().Int("sequences", left).Msgf("ending the requests that outlasted the drain timeout of %v", s.config.DrainTimeout)
+		if left := s.loop.Load().Sequences; left > 0 {
+			s.config.Log.Warn().Int("sequences", left).
+				Msgf("ending the requests that outlasted the drain timeout of %v", s.config.DrainTimeout)
 		}
 	}
 }
 
-func (s *Server) refuse(reason error) {
+func (s *Server) setRefusal(reason error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.refusal = reason
 }
 
-// enter counts a request in s.requests, unless none is taken now.
-func (s *Server) enter() error {
+// admit counts a request in s.requests, unless none is taken now.
+func (s *Server) admit() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.refusal == nil {

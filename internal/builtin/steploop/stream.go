@@ -1,51 +1,14 @@
-package engine
+package steploop
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"io"
 	"math/rand/v2"
 	"slices"
 	"sync"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 )
-
-// MaxChoices is the most sequences that one request may ask for.
-const MaxChoices = 1024
-
-// Request asks for N continuations of each prompt. Choice i continues prompt i/N.
-type Request struct {
-	Prompts   [][]int32
-	N         int
-	MaxTokens int
-	IgnoreEOS bool
-	Sampling  Sampling
-	// Seed fixes the tokens that are drawn, whatever else is in the batch.
-	Seed uint64
-}
-
-func (r Request) validate(limits bucketing.Limits, vocab, maxChoices int) error {
-	switch {
-	case len(r.Prompts) == 0:
-		return errors.New("prompt is missing or empty")
-	case r.MaxTokens < 1:
-		return fmt.Errorf("max_tokens is %d: want 1 or more", r.MaxTokens)
-	case r.N < 1 || r.N > maxChoices/len(r.Prompts):
-		return fmt.Errorf("n is %d for %d prompts: want 1 to %d choices in all", r.N, len(r.Prompts), maxChoices)
-	}
-	for _, prompt := range r.Prompts {
-		if err := scheduler.Check(limits, len(prompt), r.MaxTokens); err != nil {
-			return err
-		}
-		if i := slices.IndexFunc(prompt, func(id int32) bool { return id < 0 || int(id) >= vocab }); i >= 0 {
-			return fmt.Errorf("prompt token %d is outside the vocabulary, 0 to %d", prompt[i], vocab-1)
-		}
-	}
-	return r.Sampling.validate()
-}
 
 // Finish is why a choice ended, in OpenAI's words.
 type Finish string
@@ -73,25 +36,27 @@ type sequence struct {
 
 // Stream gives one reader the tokens of a request. They wait here, so a slow reader delays no step.
 type Stream struct {
-	engine    *Engine
+	loop      *Loop
 	request   Request
 	sequences []*sequence
-	wake      chan struct{}
+	wake      wakeup
 
-	mu           sync.Mutex
+	mu sync.Mutex
+	// The two buffers change places at each read, so that a long answer allocates little.
 	unread, read []Token
-	unfinished   int
+	unfinished   int // choices
 	err          error
 }
 
-func newStream(e *Engine, request Request) *Stream {
-	s := &Stream{engine: e, request: request, wake: make(chan struct{}, 1), unfinished: request.N * len(request.Prompts)}
-	for i := range s.unfinished {
+func newStream(loop *Loop, request Request) *Stream {
+	choices := request.N * len(request.Prompts)
+	s := &Stream{loop: loop, request: request, wake: newWakeup(), unfinished: choices}
+	for i := range choices {
 		prompt := request.Prompts[i/request.N]
 		s.sequences = append(s.sequences, &sequence{
 			Sequence: scheduler.Sequence{ID: i, Prompt: len(prompt), Output: request.MaxTokens},
 			stream:   s,
-			tokens:   slices.Clip(prompt), // so that the first new token copies it
+			tokens:   slices.Clip(prompt), // choices share a prompt, so the first new token must copy it
 			random:   rand.New(rand.NewPCG(request.Seed, uint64(i))),
 		})
 	}
@@ -102,7 +67,8 @@ func newStream(e *Engine, request Request) *Stream {
 // every choice has finished, the error is [io.EOF].
 func (s *Stream) Next(ctx context.Context) ([]Token, error) {
 	for {
-		if tokens, err := s.take(); len(tokens) > 0 || err != nil {
+		tokens, err := s.take()
+		if len(tokens) > 0 || err != nil {
 			return tokens, err
 		}
 		select {
@@ -113,6 +79,7 @@ func (s *Stream) Next(ctx context.Context) ([]Token, error) {
 	}
 }
 
+// take is Next without the waiting.
 func (s *Stream) take() ([]Token, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -132,7 +99,7 @@ func (s *Stream) Close() {
 	unfinished := s.unfinished
 	s.mu.Unlock()
 	if unfinished > 0 {
-		s.engine.abandon(s.sequences)
+		s.loop.abandon(s.sequences)
 	}
 }
 
@@ -143,12 +110,12 @@ func (s *Stream) send(token Token) {
 	if token.Finish != "" {
 		s.unfinished--
 	}
-	signal(s.wake)
+	s.wake.signal()
 }
 
 func (s *Stream) fail(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.err = err
-	signal(s.wake)
+	s.wake.signal()
 }

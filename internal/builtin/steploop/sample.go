@@ -1,4 +1,4 @@
-package engine
+package steploop
 
 import (
 	"cmp"
@@ -31,11 +31,13 @@ func (s Sampling) validate() error {
 // sampler keeps its scratch space from one token to the next.
 type sampler struct{ candidates []candidate }
 
+// candidate is a token, with a weight in proportion to its probability.
 type candidate struct {
 	id     int32
 	weight float64
 }
 
+// sample draws a token from the scores that the model gave each.
 func (s *sampler) sample(logits []float32, sampling Sampling, random *rand.Rand) int32 {
 	best := 0
 	for id, logit := range logits {
@@ -46,19 +48,29 @@ func (s *sampler) sample(logits []float32, sampling Sampling, random *rand.Rand)
 	if sampling.Temperature == 0 {
 		return int32(best)
 	}
+
 	s.candidates = s.candidates[:0]
 	for id, logit := range logits {
-		s.candidates = append(s.candidates, candidate{int32(id), math.Exp(float64(logit-logits[best]) / sampling.Temperature)})
+		// Subtracting the best score keeps the exponential from overflowing.
+		weight := math.Exp(float64(logit-logits[best]) / sampling.Temperature)
+		s.candidates = append(s.candidates, candidate{id: int32(id), weight: weight})
 	}
-	kept := s.candidates
-	if sampling.TopK > 0 || sampling.TopP < 1 {
-		slices.SortFunc(kept, func(a, b candidate) int { return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.id, b.id)) })
-		if sampling.TopK > 0 {
-			kept = kept[:min(sampling.TopK, len(kept))]
-		}
-		kept = kept[:quantile(kept, sampling.TopP)+1]
-	}
+	kept := likeliest(s.candidates, sampling)
 	return kept[quantile(kept, 1-random.Float64())].id
+}
+
+// likeliest returns the candidates that TopK and TopP keep. It may reorder its argument.
+func likeliest(candidates []candidate, sampling Sampling) []candidate {
+	if sampling.TopK <= 0 && sampling.TopP == 1 {
+		return candidates
+	}
+	slices.SortFunc(candidates, func(a, b candidate) int {
+		return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.id, b.id))
+	})
+	if sampling.TopK > 0 {
+		candidates = candidates[:min(sampling.TopK, len(candidates))]
+	}
+	return candidates[:quantile(candidates, sampling.TopP)+1]
 }
 
 // quantile is the index at which the weights first add up to share of their total.
@@ -69,7 +81,8 @@ func quantile(candidates []candidate, share float64) int {
 	}
 	var sum float64
 	for i, c := range candidates {
-		if sum += c.weight; sum >= share*total {
+		sum += c.weight
+		if sum >= share*total {
 			return i
 		}
 	}
