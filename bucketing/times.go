@@ -48,6 +48,15 @@ func (h Histogram) Count() int64 {
 	return count
 }
 
+// TotalMillis is the sum of the durations in h, to within 2%.
+func (h Histogram) TotalMillis() float64 {
+	var total float64
+	for bin, count := range h {
+		total += float64(count) * binMillis(bin)
+	}
+	return total
+}
+
 // Quantile returns the duration, in milliseconds, that the given share of h does not exceed. That is
 // the centre of a bin, so it is right to within 2%. It is 0 if h is empty.
 func (h Histogram) Quantile(share float64) float64 {

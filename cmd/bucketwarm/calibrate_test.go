@@ -20,8 +20,10 @@ func TestCalibrateRunsTheLoopOnAWrappedEngine(t *testing.T) {
 			if engine == "sglang" {
 				engineFlags = "--model-path tiny"
 			}
-			cmd := exec.Command("bucketwarm", strings.Fields("calibrate --compare --json --requests 6 --concurrency 1 --random-input-len 50 --random-output-len 4 "+
-				"--engine "+engine+" -- standin "+engineFlags+" --port "+unusedPort(t))...)
+			args := "calibrate --compare --json --engine " + engine +
+				" --requests 6 --concurrency 1 --random-input-len 50 --random-output-len 4" +
+				" -- standin " + engineFlags + " --port " + unusedPort(t)
+			cmd := exec.Command("bucketwarm", strings.Fields(args)...)
 			scratch := t.TempDir()
 			var log strings.Builder
 			cmd.Dir, cmd.Stderr = t.TempDir(), &log
@@ -36,7 +38,7 @@ func TestCalibrateRunsTheLoopOnAWrappedEngine(t *testing.T) {
 			if err != nil || !file.Planned || file.Engine != engine {
 				t.Errorf("wrote %+v: %v", file, err)
 			}
-			for _, m := range []trial.Measured{r.Recording, r.Calibrated, *r.Default} {
+			for _, m := range []trial.Measured{r.Recording, r.Calibrated, *r.Default, *r.Repeated} {
 				if m.Requests != 3 || m.Failed != 0 || m.Steps != 12 || m.RuntimeCompiles != 0 {
 					t.Errorf("want 3 requests of 4 steps in each run:\n%s\n%s", output, &log)
 				}

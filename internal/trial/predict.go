@@ -2,22 +2,21 @@ package trial
 
 import (
 	"math"
-	"runtime"
-	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/admin"
-	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 )
 
-// Prediction holds the cost that was fitted to the recording against the calibrated run, whose
-// buckets it had mostly not seen.
+// Prediction sets what the fitted cost predicted beside what the restart measured. Most of the
+// restart's buckets are ones that the fit had not seen.
 type Prediction struct {
-	// Step is the mean time of a pass in milliseconds. Each bucket counts with its median, as in the fit.
+	// Step is the mean time of a pass, in milliseconds. Each pass counts with the typical time of its
+	// bucket, as in the fit.
 	Step Estimate `json:"step_ms"`
 	// BucketErrorPct is the mean size of the buckets' errors, weighted by their time.
-	BucketErrorPct float64  `json:"step_bucket_error_pct"`
-	Warmup         Estimate `json:"warmup_seconds"`
+	BucketErrorPct float64 `json:"step_bucket_error_pct"`
+	// Warmup is zero if the engine reported no warmup times.
+	Warmup Estimate `json:"warmup_seconds,omitzero"`
 }
 
 // Estimate is one quantity, predicted and measured.
@@ -27,35 +26,35 @@ type Estimate struct {
 	ErrorPct  float64 `json:"error_pct"`
 }
 
-func estimate(predicted, measured float64) Estimate {
-	return Estimate{predicted, measured, 100 * (predicted/measured - 1)}
+func newEstimate(predicted, measured float64) Estimate {
+	return Estimate{Predicted: predicted, Measured: measured, ErrorPct: 100 * (predicted/measured - 1)}
 }
 
-// predict returns nil if the calibrated run timed no step.
-func predict(cost *bucketing.CostModel, recording, calibrated *timings, status admin.Status) *Prediction {
-	var steps, predicted, measured, apart float64
-	for _, g := range calibrated.graphs {
-		if n := float64(len(g.stepMillis)); n > 0 {
-			model, median := cost.StepMillis(g.bucket), fit.Median(g.stepMillis)
-			steps, predicted, measured, apart = steps+n, predicted+n*model, measured+n*median, apart+n*math.Abs(model-median)
-		}
+// predict returns nil if the calibrated run timed no step. Its warmup is taken to end parallelSpeedup
+// times sooner than its compiles would one after another.
+func predict(cost *bucketing.CostModel, calibrated *run, parallelSpeedup float64) *Prediction {
+	var passes, predicted, measured, apart float64
+	for bucket, timing := range calibrated.times {
+		count := float64(timing.Steps.Count())
+		modelled := cost.StepMillis(bucket)
+		typical := costfit.TypicalMillis(timing.Steps)
+		passes += count
+		predicted += count * modelled
+		measured += count * typical
+		apart += count * math.Abs(modelled-typical)
 	}
-	if measured == 0 {
+	if passes == 0 {
 		return nil
 	}
-	return &Prediction{
-		Step:           estimate(predicted/steps, measured/steps),
-		BucketErrorPct: 100 * apart / measured,
-		Warmup:         estimate(cost.CompileSeconds(status.Buckets...)/recording.speedup(), status.WarmupSeconds),
-	}
-}
 
-// speedup is how much sooner a warmup ends than its compiles would one after another. Those of a
-// recording run alone, so their CPU time shows how much of the machine each leaves for the others.
-func (t *timings) speedup() float64 {
-	var wall, cpu time.Duration
-	for _, g := range t.graphs {
-		wall, cpu = wall+g.warmup, cpu+g.warmupCPU
+	prediction := &Prediction{
+		Step:           newEstimate(predicted/passes, measured/passes),
+		BucketErrorPct: 100 * apart / measured,
 	}
-	return max(1, min(float64(t.info.Concurrency), float64(runtime.GOMAXPROCS(0))*wall.Seconds()/cpu.Seconds()))
+	status := calibrated.atEnd
+	if cost.Compile.Known() && status.WarmupSeconds > 0 {
+		warmup := cost.CompileSeconds(status.Buckets...) / parallelSpeedup
+		prediction.Warmup = newEstimate(warmup, status.WarmupSeconds)
+	}
+	return prediction
 }

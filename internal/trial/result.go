@@ -1,6 +1,8 @@
 package trial
 
 import (
+	"slices"
+
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
@@ -14,7 +16,7 @@ type Result struct {
 	// Planned is false if File holds the buckets that ran.
 	Planned bool   `json:"planned"`
 	Engine  string `json:"engine"`
-	// Device is the built-in engine's backend.
+	// Device is what the engine ran on, if it said.
 	Device string `json:"device,omitzero"`
 	// NoCompileCost means that the backend interprets, so fewer graphs save it no compiling.
 	NoCompileCost bool `json:"no_compile_cost"`
@@ -23,14 +25,30 @@ type Result struct {
 	DefaultGraphs int    `json:"default_graphs"`
 
 	// Recording served the first half, with compiles left out of its times. The others served the
-	// second half.
-	Recording  Measured    `json:"recording"`
-	Calibrated Measured    `json:"calibrated"`
-	Default    *Measured   `json:"default,omitzero"`
+	// second half, in this order: on the file, on the engine's own list, and on the file again.
+	Recording  Measured  `json:"recording"`
+	Calibrated Measured  `json:"calibrated"`
+	Default    *Measured `json:"default,omitzero"`
+	Repeated   *Measured `json:"calibrated_again,omitzero"`
+
+	Comparison *Comparison `json:"comparison,omitzero"`
 	Prediction *Prediction `json:"prediction,omitzero"`
 
 	Skipped  workload.Skipped `json:"skipped_requests"`
 	Warnings []string         `json:"warnings"`
+}
+
+// MeasuredRuns lists the runs that served the second half, in their order.
+func (r Result) MeasuredRuns() []Measured {
+	if r.Default == nil {
+		return []Measured{r.Calibrated}
+	}
+	return []Measured{r.Calibrated, *r.Default, *r.Repeated}
+}
+
+// Failed reports whether any request of the second half failed.
+func (r Result) Failed() bool {
+	return slices.ContainsFunc(r.MeasuredRuns(), func(m Measured) bool { return m.Failed > 0 })
 }
 
 // Measured is one start of the engine.
@@ -58,18 +76,30 @@ type Measured struct {
 	P99Latency    float64 `json:"p99_e2el_ms"`
 }
 
-func (r *run) summary(cost bucketing.Cost) Measured {
-	status, s := r.Status(), r.served
+// measured sums up a run, with its padding priced by cost.
+func (r *run) measured(cost bucketing.Cost) Measured {
 	m := Measured{
-		Graphs: r.atReady.Graphs, GraphBytes: r.atReady.GraphBytes, ReadySeconds: r.ready.Seconds(),
-		WarmupSeconds: status.WarmupSeconds, RuntimeCompiles: status.Misses,
-		Requests: s.Completed + s.Failed, Failed: s.Failed, Failures: s.Failures,
-		MeanTTFT: s.TTFT.Mean, P99TTFT: s.TTFT.Percentiles[99], MeanTPOT: s.TPOT.Mean,
-		MeanLatency: s.E2EL.Mean, MedianLatency: s.E2EL.Median, P99Latency: s.E2EL.Percentiles[99],
+		Graphs:          r.atReady.Graphs,
+		GraphBytes:      r.atReady.GraphBytes,
+		ReadySeconds:    r.timeToReady.Seconds(),
+		WarmupSeconds:   r.atEnd.WarmupSeconds,
+		RuntimeCompiles: r.atEnd.Misses,
+
+		Requests: r.summary.Completed + r.summary.Failed,
+		Failed:   r.summary.Failed,
+		Failures: r.summary.Failures,
+
+		MeanTTFT:      r.summary.TTFT.Mean,
+		P99TTFT:       r.summary.TTFT.Percentiles[99],
+		MeanTPOT:      r.summary.TPOT.Mean,
+		MeanLatency:   r.summary.E2EL.Mean,
+		MedianLatency: r.summary.E2EL.Median,
+		P99Latency:    r.summary.E2EL.Percentiles[99],
 	}
-	if traffic, _ := r.Recording(); status.Rules != nil {
-		evaluation := bucketing.Evaluate(status.Rules, cost, status.Buckets, traffic.Usage)
-		m.Steps, m.PaddingPct = evaluation.Steps, evaluation.PaddingPct
+	if r.atEnd.Rules != nil {
+		evaluation := bucketing.Evaluate(r.atEnd.Rules, cost, r.atEnd.Buckets, r.traffic.Usage)
+		m.Steps = evaluation.Steps
+		m.PaddingPct = evaluation.PaddingPct
 	}
 	return m
 }

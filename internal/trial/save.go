@@ -1,97 +1,104 @@
 package trial
 
 import (
-	"cmp"
-	"errors"
+	"context"
 	"fmt"
-	"os"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
-// save settles the cost, and leaves the buckets to restart on in the file.
-func (t *trial) save(recording *run, result *Result) error {
-	rules := recording.Status().Rules
-	if err := t.chooseCost(recording, result); err != nil {
-		return err
-	}
-	result.Engine, result.DefaultGraphs, result.Cost = rules.Engine(), len(rules.Default()), t.cost.Name
-
-	file, err := configfiles.ReadFile(t.Path)
-	if err != nil {
-		return err
-	}
-	if t.UsedOnly && !file.Planned {
-		return nil
-	}
+// save leaves the buckets to restart on in the file, and sets the trial's cost.
+func (t *trial) save(ctx context.Context, recording *run) error {
+	rules := recording.atEnd.Rules
 	// The table also holds what earlier runs recorded.
-	saved, err := configfiles.ReadUsage(result.UsageFile)
+	table, err := configfiles.ReadUsage(t.usagePath)
 	if err != nil {
 		return err
 	}
-	file = configfiles.File{Origin: configfiles.Origin{Engine: rules.Engine(), Model: saved.Model, Limits: rules.Limits()}}
-	if t.UsedOnly {
-		return t.replacePlan(file, rules, bucketing.Used(rules, recording.Status().Buckets, saved.Usage))
-	}
-	planned, err := plan.Plan(rules, saved.Usage, plan.Options{Cost: t.cost, MaxGraphs: t.MaxGraphs})
+	settings := review.Settings{Rules: rules, Origin: recording.traffic.Origin, CostPath: t.CostPath}
+	subject, err := settings.Resolve(review.Inputs{Recording: table, UsagePath: t.usagePath})
 	if err != nil {
-		return fmt.Errorf("%w; the recording is saved, so plan again with: bucketwarm plan %s -o %[2]s", err, t.Path)
+		return err
 	}
-	file.Buckets, file.Planned, result.Planned = planned.Buckets, true, true
-	result.Warnings = append(result.Warnings, planned.Warnings...)
-	return configfiles.WriteFile(t.Path, file)
+	t.cost = subject.PlanCriteria.Cost
+	t.fitted = t.CostPath == "" && len(t.cost.Measured) > 0
+
+	t.result.Engine = rules.Engine()
+	t.result.Device = recording.traffic.Device
+	t.result.NoCompileCost = recording.interprets
+	t.result.DefaultGraphs = len(bucketing.Graphs(rules, rules.Default()))
+	t.result.Cost = t.cost.Name
+
+	if t.UsedOnly {
+		err = t.saveUsed(ctx, subject, recording.atEnd.Buckets)
+	} else {
+		err = t.savePlan(ctx, subject)
+	}
+	if err != nil {
+		return err
+	}
+	return t.saveCost(ctx)
 }
 
-// replacePlan writes the buckets that ran over an earlier plan, which recording leaves as it is.
-func (t *trial) replacePlan(file configfiles.File, rules bucketing.Rules, used bucketing.Set) error {
+func (t *trial) savePlan(ctx context.Context, subject review.Subject) error {
+	planned, err := subject.Plan(t.Plan)
+	if err != nil {
+		return fmt.Errorf("%w; the recording is saved, so plan again with: bucketwarm plan %s -o %[2]s", err, t.path)
+	}
+	t.result.Planned = true
+	t.result.Warnings = append(t.result.Warnings, planned.Warnings...)
+	return planned.Write(ctx, t.bucketOutput())
+}
+
+// saveUsed writes the buckets that ran over an earlier plan. Recording has written them to any other
+// file already, but leaves a plan as it is.
+func (t *trial) saveUsed(ctx context.Context, subject review.Subject, held bucketing.Set) error {
+	if !isPlan(t.path) {
+		return nil
+	}
 	env, err := configfiles.ParseEnv(t.Environ)
 	if err != nil {
 		return err
 	}
-	if file.Buckets = used; !env.NoCover {
-		completion, err := plan.Complete(rules, used, plan.Options{})
+	used := bucketing.Used(subject.Rules, held, subject.Recording.Usage)
+	file := configfiles.File{Origin: subject.Origin, Buckets: used}
+	if !env.NoCover {
+		file.Criteria = subject.PlanCriteria
+		completion, err := plan.CompleteFor(subject.Rules, used, subject.Recording.Usage, file.Criteria)
 		if err != nil {
 			return err
 		}
-		file.Buckets, file.ForSafety = completion.Buckets, completion.Added
+		file.Buckets = completion.Buckets
+		file.ForSafety = completion.Added
 	}
-	return configfiles.WriteFile(t.Path, file)
+	return t.bucketOutput().WriteFile(ctx, file)
 }
 
-// fits reports whether the cost is to be fitted to timed, which may be nil.
-func (t *trial) fits(timed *timings) bool {
-	return t.CostPath == "" && timed != nil && !timed.info.Interprets
-}
-
-func (t *trial) chooseCost(recording *run, result *Result) error {
-	blockSize := recording.Status().Rules.Limits().BlockSize
-	t.cost = bucketing.ReferenceCost(blockSize)
-	timed := timingsOf(recording)
-	if timed != nil {
-		result.Device, result.NoCompileCost = timed.info.Name, timed.info.Interprets
+// saveCost writes a copy of a fitted cost, for the commands that take a cost file. The plan carries
+// its own, so it is only a warning if the copy cannot go to its default place.
+func (t *trial) saveCost(ctx context.Context) error {
+	asked := t.SaveCostPath != ""
+	output := t.costOutput()
+	if asked && !t.fitted {
+		t.warn(fmt.Sprintf("no cost was fitted to the steps, so %s was not written", output.Path))
 	}
-	if !t.fits(timed) {
-		// A cost that an earlier trial saved is what the file will be judged by, so plan by it too.
-		cost, err := configfiles.ReadCost(cmp.Or(t.CostPath, t.SaveCostPath), blockSize)
-		if err == nil {
-			t.cost = cost
-		} else if t.CostPath == "" && errors.Is(err, os.ErrNotExist) {
-			return nil
-		}
-		return err
-	}
-	traffic, _ := recording.Recording()
-	fitted, err := fit.Fit(timed.measurements(fit.Group{Model: traffic.Model, Device: timed.info.Name}, blockSize))
-	if err != nil {
-		return fmt.Errorf("fit a cost to the timed steps: %w", err)
-	}
-	t.cost, t.fitted = &fitted.Model, true
-	result.Warnings = append(result.Warnings, fitted.Warnings...)
-	if result.CostFile = t.SaveCostPath; t.SaveCostPath == "" {
+	if !t.fitted || (t.result.NoCompileCost && !asked) {
 		return nil
 	}
-	return configfiles.WriteCost(t.SaveCostPath, t.cost)
+
+	err := output.WriteCost(ctx, t.cost)
+	switch {
+	case err == nil:
+		t.result.CostFile = output.Path
+	case asked:
+		return err
+	default:
+		t.warn(fmt.Sprintf("%s stays as it is; give --save-cost for a copy of the fitted cost", output.Path))
+	}
+	return nil
 }
+
+func (t *trial) warn(warning string) { t.result.Warnings = append(t.result.Warnings, warning) }

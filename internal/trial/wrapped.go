@@ -1,12 +1,11 @@
 package trial
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
@@ -18,50 +17,45 @@ type Wrapped wrap.Options
 
 // Start implements [Engine]. An external engine does not say when a compile begins, so the clock
 // cannot be paused for it. It is warmed for the recording too, unless VLLM_SKIP_WARMUP says otherwise.
-func (w Wrapped) Start(ctx context.Context, environ []string, _ *loadgen.Clock) (_ Instance, err error) {
-	environ = withDefault(environ, "VLLM_SKIP_WARMUP", "false")
-	if w.Env, err = configfiles.ParseEnv(environ); err != nil {
+func (w Wrapped) Start(ctx context.Context, environ []string, _ *loadgen.Clock) (Instance, error) {
+	environ = with(environ, skipWarmupVariable, cmp.Or(lookup(environ, skipWarmupVariable), "false"))
+	env, err := configfiles.ParseEnv(environ)
+	if err != nil {
 		return nil, err
 	}
-	w.Command.Env, w.Strict = environ, true
-	instance := &external{}
-	defer func() {
+	instance := &wrappedInstance{}
+	if !env.Calibrate {
+		// A measured run records too, since its steps give the padding and the times.
+		instance.scratch, err = os.MkdirTemp(env.StateDir, "bucketwarm-")
 		if err != nil {
-			err = errors.Join(err, instance.Close())
-		}
-	}()
-	if !w.Env.Calibrate { // the steps give the padding
-		if instance.scratch, err = os.MkdirTemp(w.Env.StateDir, "bucketwarm-"); err != nil {
 			return nil, err
 		}
-		w.Env.RecordPath = filepath.Join(instance.scratch, "measured.usage.csv")
+		env.RecordPath = filepath.Join(instance.scratch, "measured.usage.csv")
 	}
-	if instance.Run, err = wrap.Start(ctx, wrap.Options(w)); err != nil {
-		return nil, err
+
+	options := wrap.Options(w)
+	options.Env = env
+	options.Command.Env = environ
+	options.Strict = true
+	instance.Run, err = wrap.Start(ctx, options)
+	if err == nil {
+		err = instance.WaitReady(ctx)
 	}
-	return instance, instance.WaitReady(ctx)
+	if err != nil {
+		return nil, errors.Join(err, instance.Close())
+	}
+	return instance, nil
 }
 
-// withDefault leaves one entry for name: the last that has a value, or else the given one.
-func withDefault(environ []string, name, value string) []string {
-	others := slices.DeleteFunc(slices.Clone(environ), func(entry string) bool {
-		given, ok := strings.CutPrefix(entry, name+"=")
-		if ok && given != "" {
-			value = given
-		}
-		return ok
-	})
-	return append(others, name+"="+value)
-}
-
-type external struct {
+type wrappedInstance struct {
 	*wrap.Run
-	scratch string
+	scratch string // a folder to remove at the end, or empty
 }
 
-func (e *external) Close() (err error) {
-	if e.Run != nil {
-		err = e.Run.Close()
+func (i *wrappedInstance) Close() error {
+	var err error
+	if i.Run != nil {
+		err = i.Run.Close()
 	}
-	return errors.Join(err, os.RemoveAll(e.scratch))
+	return errors.Join(err, os.RemoveAll(i.scratch))
 }
