@@ -68,8 +68,11 @@ func (s *sink) follow(engine *engineState, usage bucketing.Usage) {
 	s.store.BucketPath = s.bucketPath
 	s.used = bucketing.Used(engine.rules, engine.buckets, usage)
 	if s.completes {
-		s.store.Complete = func(used bucketing.Set) (bucketing.Set, error) {
-			completion, err := plan.CompleteFor(engine.rules, used, nil, bucketing.Criteria{})
+		// The times change with every save, so the set is made safe for any plausible device instead.
+		unmeasured := bucketing.UnmeasuredCost(engine.origin.Limits.BlockSize)
+		s.store.Criteria = bucketing.Criteria{Cost: unmeasured, MaxSlowdown: bucketing.DefaultMaxSlowdown}
+		s.store.CompleteFor = func(used bucketing.Set, criteria bucketing.Criteria) (bucketing.Set, error) {
+			completion, err := plan.CompleteFor(engine.rules, used, nil, criteria)
 			return completion.Buckets, err
 		}
 	}
