@@ -30,10 +30,13 @@ func (s Set) Sizes(phase Phase) []int {
 type SizeList struct {
 	// The sizes are the multiples of Step that lie above After, up to Last.
 	After, Last, Step int
+	// Only, if it is set, lists the only sizes to choose from.
+	Only []int
 	// Required is the size that the list must reach.
 	Required int
-	// Headroom, if it is set, makes the list reach that many times the largest recorded size, or
-	// Last. It is for batches, which grow further once they outgrow their widest graph.
+	// Headroom, if it is set, makes the list reach that many times the largest recorded decode, or
+	// Last. It is for batches, which grow further once they outgrow their widest graph. Otherwise a
+	// list passes Required and the own list only as far as a recorded decode or a given bucket.
 	Headroom int
 	// Size gives the size that a shape needs, or 0 if the shape never runs in this list.
 	Size func(shape Shape) int

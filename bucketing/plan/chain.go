@@ -5,73 +5,91 @@ import (
 	"slices"
 )
 
-// A chain is the choice of one list of sizes from rising candidates, where a step runs in the
-// smallest chosen size that holds it. Candidate 0 stands for "none yet".
+// A chain is the problem of choosing one list from rising candidates, where a step runs in the
+// smallest chosen candidate that holds it. Candidate 0 stands for "none yet".
 type chain struct {
-	sizes []int
-	// millis prices the steps above candidate i and up to candidate j, run in j. It has the
-	// quadrangle property, as any sum of weight times a rising cost does.
-	millis func(i, j int) float64
-	// tail prices the steps above candidate j, which have no graph. It is infinite if the list may
-	// not end at j.
+	// link is the value of the steps above candidate i and up to candidate j, run in j. It has the
+	// quadrangle property, as any sum of weights times a rising cost does.
+	link func(i, j int) float64
+	// tail is the value of the steps above candidate j, which have no graph. It is infinite if the list
+	// may not end at j.
 	tail func(j int) float64
 	// from[j] is the lowest candidate that may come directly before j. It never falls.
 	from []int
 }
 
-// A choice is a list of sizes and the time of the steps on it.
-type choice struct {
-	sizes  []int
-	millis float64
+// A path is a solution of a chain: the chosen candidates, in order, and their value.
+type path struct {
+	candidates []int
+	value      float64
 }
 
-// solve returns the exact best choice of each length up to most, or up to the shortest that
-// works if that is longer. Lengths that cannot work are left out.
-func (c chain) solve(most int) []choice {
-	var choices []choice
-	var before [][]int32 // for each length and last candidate, the candidate before that
-	best := make([]float64, len(c.sizes))
-	first, last := 0, 0 // the candidates that a list of this length can end at
+// solve returns the exact best path of each length up to most, or the shortest that works if that is
+// longer. Lengths that cannot work are left out.
+func (c chain) solve(most int) []path {
+	var paths []path
+	// best[j] is the least value of a path of the current length that ends at j, for j from first to
+	// last. before[n][j] is the candidate before j on such a path of length n+1.
+	best := make([]float64, len(c.from))
+	var before [][]int32
+	first, last := 0, 0
 	for {
 		end, lowest := -1, math.Inf(1)
 		for j := first; j <= last; j++ {
-			if millis := best[j] + c.tail(j); millis < lowest {
-				end, lowest = j, millis
+			if value := best[j] + c.tail(j); value < lowest {
+				end, lowest = j, value
 			}
 		}
 		if end >= 0 {
-			sizes := make([]int, len(before))
-			for n, previous := range slices.Backward(before) {
-				sizes[n], end = c.sizes[end], int(previous[end])
-			}
-			choices = append(choices, choice{sizes, lowest})
+			paths = append(paths, path{trace(before, end), lowest})
 		}
 
 		reach := first
-		for reach+1 < len(c.sizes) && c.from[reach+1] <= min(last, reach) {
+		for reach+1 < len(c.from) && c.from[reach+1] <= min(last, reach) {
 			reach++
 		}
-		if reach == first || len(choices) > 0 && len(before) >= most {
-			return choices
+		if reach == first || len(paths) > 0 && len(before) >= most {
+			return paths
 		}
-		next, previous := make([]float64, len(c.sizes)), make([]int32, len(c.sizes))
-		// The best candidate before j never falls as j rises, so each half needs only its own side.
-		var fill func(jLow, jHigh, iLow, iHigh int)
-		fill = func(jLow, jHigh, iLow, iHigh int) {
-			if jLow > jHigh {
-				return
-			}
-			j := (jLow + jHigh) / 2
-			next[j] = math.Inf(1)
-			for i := max(iLow, c.from[j]); i <= min(iHigh, j-1); i++ {
-				if millis := best[i] + c.millis(i, j); millis < next[j] {
-					next[j], previous[j] = millis, int32(i)
-				}
-			}
-			fill(jLow, j-1, iLow, int(previous[j]))
-			fill(j+1, jHigh, int(previous[j]), iHigh)
-		}
-		fill(first+1, reach, first, last)
-		best, before, first, last = next, append(before, previous), first+1, reach
+		next := layer{c, best, make([]float64, len(best)), make([]int32, len(best))}
+		next.fill(first+1, reach, first, last)
+		best = next.best
+		before = append(before, next.before)
+		first, last = first+1, reach
 	}
+}
+
+// trace lists the candidates of the path that ends at end.
+func trace(before [][]int32, end int) []int {
+	candidates := make([]int, len(before))
+	for n, previous := range slices.Backward(before) {
+		candidates[n] = end
+		end = int(previous[end])
+	}
+	return candidates
+}
+
+// A layer has the best paths of one length, made from those that are one shorter.
+type layer struct {
+	chain         chain
+	shorter, best []float64
+	before        []int32
+}
+
+// fill finds the paths that end from jLow to jHigh, given that the candidate before lies from iLow to
+// iHigh. The best candidate before j never falls as j rises, so each half needs only its own side.
+func (l *layer) fill(jLow, jHigh, iLow, iHigh int) {
+	if jLow > jHigh {
+		return
+	}
+	j := (jLow + jHigh) / 2
+	l.best[j] = math.Inf(1)
+	for i := max(iLow, l.chain.from[j]); i <= min(iHigh, j-1); i++ {
+		if value := l.shorter[i] + l.chain.link(i, j); value < l.best[j] {
+			l.best[j] = value
+			l.before[j] = int32(i)
+		}
+	}
+	l.fill(jLow, j-1, iLow, int(l.before[j]))
+	l.fill(j+1, jHigh, int(l.before[j]), iHigh)
 }

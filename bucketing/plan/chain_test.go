@@ -11,14 +11,14 @@ func TestChainEqualsBruteForce(t *testing.T) {
 	for seed := range uint64(500) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		n := 2 + rng.IntN(10)
-		c := chain{sizes: make([]int, n), from: make([]int, n)}
+		c := chain{from: make([]int, n)}
 		price, upTo := make([]float64, n), make([]float64, n)
 		for j := 1; j < n; j++ {
-			c.sizes[j], c.from[j] = j, min(j-1, c.from[j-1]+rng.IntN(3)*rng.IntN(2))
+			c.from[j] = min(j-1, c.from[j-1]+rng.IntN(3)*rng.IntN(2))
 			price[j], upTo[j] = price[j-1]+rng.Float64(), upTo[j-1]+float64(rng.IntN(3))*rng.Float64()
 		}
 		required := rng.IntN(n)
-		c.millis = func(i, j int) float64 { return (upTo[j] - upTo[i]) * price[j] }
+		c.link = func(i, j int) float64 { return (upTo[j] - upTo[i]) * price[j] }
 		c.tail = func(j int) float64 {
 			if j < required {
 				return math.Inf(1)
@@ -32,7 +32,7 @@ func TestChainEqualsBruteForce(t *testing.T) {
 					if i < c.from[j] {
 						return math.Inf(1)
 					}
-					millis, i = millis+c.millis(i, j), j
+					millis, i = millis+c.link(i, j), j
 				}
 			}
 			return millis + c.tail(i)
@@ -51,10 +51,10 @@ func TestChainEqualsBruteForce(t *testing.T) {
 		}
 		for _, got := range choices {
 			var chosen uint
-			for _, size := range got.sizes {
+			for _, size := range got.candidates {
 				chosen |= 1 << size
 			}
-			if best := want[len(got.sizes)]; math.Abs(got.millis-best) > 1e-9 || math.Abs(timeOf(chosen)-best) > 1e-9 {
+			if best := want[len(got.candidates)]; math.Abs(got.value-best) > 1e-9 || math.Abs(timeOf(chosen)-best) > 1e-9 {
 				t.Fatalf("seed %d: got %v, want %v ms", seed, got, best)
 			}
 		}

@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -17,96 +18,138 @@ type Completion struct {
 	Skipped []bucketing.Problem
 }
 
-// maxGiven is a hundred times a usual default set.
-const maxGiven = 20_000
-
-// Complete keeps what the engine can use of buckets, and adds the fewest that make the set safe.
-// Of the options it uses Cost, MaxSlowdown and Align. For rules of your own that are not
-// [GridRules], it adds buckets of their default set, which may be more than the fewest.
-//
-// Where vllm-gaudi can warm only one more bucket for a query length and the cover needs a wider
-// one than was given, the wider one takes its place.
+// Complete is the old form of [CompleteFor].
 //
 // Deprecated: use [CompleteFor].
 func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Completion, error) {
-	return complete(rules, buckets, nil, options)
-}
-
-// CompleteFor keeps what the engine can use of buckets, and adds the fewest that make the set safe
-// by [bucketing.Assess] with the same arguments. usage may be nil.
-func CompleteFor(rules bucketing.Rules, buckets bucketing.Set, usage bucketing.Usage, criteria bucketing.Criteria) (Completion, error) {
-	return complete(rules, buckets, usage, Options{Criteria: criteria})
-}
-
-func complete(rules bucketing.Rules, buckets bucketing.Set, usage bucketing.Usage, options Options) (Completion, error) {
-	job, err := newJob(rules, bucketing.Usage{}, options)
+	p, err := newProblem(rules, nil, options)
 	if err != nil {
 		return Completion{}, err
 	}
-	if len(buckets) > maxGiven {
-		return Completion{}, fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm", len(buckets), maxGiven)
+	return CompleteFor(rules, buckets, nil, p.options.Criteria)
+}
+
+// CompleteFor keeps what the engine can use of buckets, and adds the fewest that make the set safe by
+// [bucketing.Assess] with the same arguments. usage may be nil. For rules that have blocks and are not
+// [GridRules], it adds buckets of their own list, which may be more than the fewest.
+//
+// Where the engine can warm only one more bucket for a query length, and the cover needs a wider one
+// than was given, the wider one takes its place.
+func CompleteFor(
+	rules bucketing.Rules, buckets bucketing.Set, usage bucketing.Usage, criteria bucketing.Criteria,
+) (Completion, error) {
+	p, err := newProblem(rules, usage, Options{Criteria: criteria})
+	if err != nil {
+		return Completion{}, err
 	}
 	loaded, problems := rules.Load(buckets)
-	set := job.reachable(job.warmable(loaded))
-	if job.verify(set) != nil {
-		// The given buckets stand for their traffic, which an added one should not slow down.
-		job.pinned = set
-		for _, bucket := range set {
-			job.usage[bucket] = 1
-		}
-		if set, err = job.solver().complete(); err != nil {
-			return Completion{}, err
-		}
-		set = job.reachable(set)
-		if err := job.verify(set); err != nil {
-			return Completion{}, err
-		}
+	if given := len(buckets.Without(rules.Default())); given > maxGiven {
+		return Completion{}, fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm",
+			len(buckets), maxGiven)
 	}
-
-	if job.usage = usage; len(usage) > 0 && job.verify(set) != nil {
-		job.pinned = set
-		if set, err = (borrower{job}).complete(); err != nil {
-			return Completion{}, err
-		}
-		if err := job.verify(set); err != nil {
-			return Completion{}, err
-		}
+	set, err := p.complete(loaded)
+	if err != nil {
+		return Completion{}, err
 	}
 
 	completion := Completion{Buckets: set, Added: set.Without(buckets)}
-	if job.capturesGraphs() {
-		completion.Added = set.Without(loaded) // the twins of a size were given with it
+	if !bucketing.CountsBlocks(rules) {
+		// One listed size can stand for several graphs, and those were given with it.
+		completion.Added = set.Without(loaded)
 	}
-	lookup := rules.Lookup(set)
+	router := bucketing.NewRouter(rules, set)
+	runnable := bucketing.Runnable(rules)
 	for _, bucket := range buckets.Without(set) {
 		skipped := bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it under these limits"}
-		if i := slices.IndexFunc(problems, func(p bucketing.Problem) bool { return p.Bucket == bucket && p.Fate != bucketing.Misused }); i >= 0 {
-			skipped = problems[i]
-		} else if i := lookup(bucket); i >= 0 && inLimits(rules, bucket) {
-			skipped.Fate, skipped.Reason = bucketing.Altered, fmt.Sprintf("%v takes its place", set[i])
+		known := slices.IndexFunc(problems, func(problem bucketing.Problem) bool {
+			return problem.Bucket == bucket && problem.Fate != bucketing.Misused
+		})
+		if route := router.Route(bucket); known >= 0 {
+			skipped = problems[known]
+		} else if !route.Missed() && runnable(bucket) {
+			skipped.Fate = bucketing.Altered
+			skipped.Reason = fmt.Sprintf("%v takes its place", route.Bucket)
 		}
 		completion.Skipped = append(completion.Skipped, skipped)
 	}
 	return completion, nil
 }
 
-// warmable leaves out the buckets that cannot be warmed, and those that keep a wider one cold.
-func (j *job) warmable(loaded bucketing.Set) bucketing.Set {
-	quirks, ok := j.rules.(dummyWarmup)
+// complete returns a safe set with as much of a loaded set as it can keep.
+func (p *problem) complete(loaded bucketing.Set) (bucketing.Set, error) {
+	if set, safe := p.trim(loaded); safe {
+		return set, nil
+	}
+	kept, safe := p.trim(p.warmable(loaded))
+	if safe {
+		return kept, nil
+	}
+
+	// The given buckets stand for their traffic, which an added bucket should not slow down.
+	around := *p
+	around.options = Options{Criteria: p.options.Criteria}
+	around.pinned = p.pinned.Union(kept)
+	around.usage = bucketing.Usage{}
+	for _, bucket := range kept {
+		around.usage[bucket] = 1
+	}
+	o := newObjective(newDemand(&around, asRecorded, anyShape))
+	if parts := partsOf(&around); parts != nil {
+		if curve := survey(parts, o, highestPrice, 0); len(curve) > 0 {
+			if set, safe := p.trim(withOtherKinds(curve[0].buckets(), kept)); safe {
+				return set, nil
+			}
+		}
+	}
+
+	borrowed, err := p.borrow(kept)
+	if err != nil {
+		return nil, err
+	}
+	choices := subset{&around, borrowed}.survey(o, highestPrice, 0)
+	set, _ := p.trim(choices[len(choices)-1].buckets)
+	return set, nil
+}
+
+// withOtherKinds adds to a cover those of the given buckets whose kind of step it has no bucket for. No
+// admissible shape is of such a kind, so they lie in no part.
+func withOtherKinds(cover, given bucketing.Set) bucketing.Set {
+	others := slices.Clone(given)
+	for _, kind := range projections {
+		if slices.ContainsFunc(cover, kind.holds) {
+			others = slices.DeleteFunc(others, kind.holds)
+		}
+	}
+	return cover.Union(others)
+}
+
+// trim leaves out the buckets that no step can run in, and reports whether the set is safe.
+func (p *problem) trim(buckets bucketing.Set) (set bucketing.Set, safe bool) {
+	set, _ = p.rules.Load(buckets)
+	assessment := p.assess(set)
+	if len(assessment.Unreachable) == 0 {
+		return set, assessment.Safe
+	}
+	set = set.Without(assessment.Unreachable)
+	return set, p.assess(set).Safe
+}
+
+// warmable leaves out the buckets that would keep a wider one from being warmed.
+func (p *problem) warmable(loaded bucketing.Set) bucketing.Set {
+	warmup, ok := p.rules.(dummyWarmup)
 	if !ok {
 		return loaded
 	}
 	var kept bucketing.Set
 	for i, bucket := range loaded {
-		dummy := quirks.WarmupShape(bucket)
-		if dummy.Fits(bucket) && (i+1 == len(loaded) || quirks.WarmupShape(loaded[i+1]) != dummy) {
+		if i+1 == len(loaded) || warmup.WarmupShape(loaded[i+1]) != warmup.WarmupShape(bucket) {
 			kept = append(kept, bucket)
 		}
 	}
 	return kept
 }
 
-// reachable leaves out the buckets that no step can run in.
-func (j *job) reachable(set bucketing.Set) bucketing.Set {
-	return set.Without(bucketing.Assess(j.rules, set, nil, j.Criteria).Unreachable)
+// noSafeSet is the error for a search that got no further than this assessment.
+func noSafeSet(best bucketing.Assessment) error {
+	return fmt.Errorf("%w: in the best that was found, %s", ErrNoSafeSet, strings.Join(best.Failures, ", and "))
 }

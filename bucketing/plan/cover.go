@@ -2,153 +2,179 @@ package plan
 
 import (
 	"cmp"
-	"math"
 	"slices"
 )
 
-// A front is a way to serve the cells of a plane up to some row.
-type front struct {
-	points []point
-	// price is the number of buckets, and much more for each pinned one that had to be widened.
-	price int
-	// heights has, for the strip below each row, the y up to which it is served.
-	heights []int32
-	area    int // their sum
-	// served is how many strips from the first on are served to the top.
-	served int
-	rows   int // the last strip that is served at all
+// smallestCover returns the fewest buckets that include the pins and run every needed cell safely
+// under first fit, or nil if there are none.
+//
+// Close to the length limit, a row can warm only one bucket with long context. If a given bucket takes
+// that place and leaves no way to a cover, it is given up, the longest row first.
+func (g *plane) smallestCover() layout {
+	pins := slices.Clone(g.pins)
+	slices.SortFunc(pins, func(a, b point) int { return cmp.Or(a.x-b.x, a.y-b.y) })
+	closesRow := func(b point) bool { return b.y >= g.closingY(b.x) && b.y < g.ys.last() }
+	for {
+		if cover := g.cover(pins); cover != nil {
+			g.sort(cover)
+			return cover
+		}
+		blocking := len(pins) - 1
+		for blocking >= 0 && !closesRow(pins[blocking]) {
+			blocking--
+		}
+		if blocking < 0 {
+			return nil
+		}
+		pins = slices.Delete(pins, blocking, blocking+1)
+	}
 }
 
-const (
-	widenPrice = 1000
-	// frontsPerPrice bounds the fronts that a row keeps. More seldom exist, and then hardly differ.
-	frontsPerPrice = 8
-)
+// closingY is the height of a row from which on all buckets have the same warmup step. The engine can
+// warm only one of them, so it is the last of its row.
+func (g *plane) closingY(x int) int { return int(g.at(x, g.ys.last()).warmupY) }
 
-func (f *front) dominates(other *front) bool {
-	for i := f.served + 1; i <= other.rows; i++ {
-		if f.heights[i] < other.heights[i] {
+// A partialCover is a way to run the cells of a plane with the rows up to some x. The cells between
+// two neighbouring candidate rows are a strip.
+type partialCover struct {
+	points layout
+	// heights has, for the strip below each candidate row, the y up to which it has buckets.
+	heights []int
+	area    int // their sum
+	// done is how many strips, from the first on, need nothing more. reached is the last with any bucket.
+	done, reached int
+}
+
+// dominates reports whether c has no more buckets than other, and leaves no more to do.
+func (c *partialCover) dominates(other *partialCover) bool {
+	for strip := c.done + 1; strip <= other.reached; strip++ {
+		if c.heights[strip] < other.heights[strip] {
 			return false
 		}
 	}
-	return f.price <= other.price
+	return len(c.points) <= len(other.points)
 }
 
-// cover returns the fewest buckets that include pins and serve every cell safely under first fit,
-// or nil if there are none.
-//
-// It is a dynamic program over rows. What later rows must do depends only on the heights that
-// earlier ones reach, and a cell's allowance changes only at a row of the default set, so no other
-// row is ever a better choice.
-func (p *plane) cover(pins []point) []point {
-	rows := p.coverRows(pins)
-	open := []*front{{heights: make([]int32, len(rows))}}
+// cover is a dynamic program over rows. What later rows must do depends only on the heights that
+// earlier ones reach, so only the partial covers that no other dominates are carried along.
+func (g *plane) cover(pins layout) layout {
+	rows := g.candidateRows(pins)
+	open := []*partialCover{{heights: make([]int, len(rows))}}
 	for r := 1; r < len(rows); r++ {
-		own := slices.DeleteFunc(slices.Clone(pins), func(b point) bool { return b.x != rows[r] })
-		var made []*front
-		open = slices.DeleteFunc(open, func(f *front) bool { return !p.canWait(f, rows, r) })
-		for _, f := range open {
-			p.climb(f, rows[:r+1], own, func(next *front) { made = append(made, next) })
+		inRow := 0
+		for inRow < len(pins) && pins[inRow].x == rows[r] {
+			inRow++
 		}
-		if len(own) > 0 {
-			open = nil // this row cannot be skipped
+		open = slices.DeleteFunc(open, func(c *partialCover) bool { return !g.canWait(c, rows[:r+1]) })
+		var next []*partialCover
+		if inRow == 0 {
+			next = slices.Clone(open) // the row may be skipped
 		}
-		open = best(append(open, made...))
+		for _, c := range open {
+			next = append(next, g.climb(c, rows[:r+1], pins[:inRow])...)
+		}
+		open = undominated(next)
+		pins = pins[inRow:]
 	}
-	for _, f := range open {
-		if p.count(patch{rows[f.served], 0, p.lastX(), p.lastY()}) == 0 {
-			return f.points
+	for _, c := range open {
+		if g.needed(rectangle{rows[c.done], 0, g.xs.last(), g.ys.last()}) == 0 {
+			return c.points
 		}
 	}
 	return nil
 }
 
-// coverRows lists 0 and the rows worth trying.
-func (p *plane) coverRows(pins []point) []int32 {
-	rows := []int32{0}
+// candidateRows lists 0 and the rows worth trying. Ceilings change only at a key row, so no row between
+// two of them is a better choice. A row just before a pinned one can do what the pins stand in the way of.
+func (g *plane) candidateRows(pins layout) []int {
+	pinned := make([]bool, len(g.xs.sizes)+1)
+	for _, b := range pins {
+		pinned[b.x] = true
+	}
+	rows := []int{0}
 	wanted := false
-	for x := int32(1); x <= p.lastX(); x++ {
-		pinned := func(b point) bool { return b.x == x }
-		beside := func(b point) bool { return b.x == x || b.x == x+1 }
-		wanted = wanted || p.keyRows[p.xs[x]] || slices.ContainsFunc(pins, beside)
-		legal := slices.ContainsFunc(p.cells[p.index(x, 0):p.index(x+1, 0)], func(c cell) bool { return c.legal })
-		if wanted && legal || slices.ContainsFunc(pins, pinned) {
-			rows, wanted = append(rows, x), false
+	for x := 1; x <= g.xs.last(); x++ {
+		_, isKey := slices.BinarySearch(g.keyRows, g.xs.sizes[x])
+		wanted = wanted || isKey || pinned[x+1]
+		usable := slices.ContainsFunc(g.cells[g.index(x, 0):g.index(x+1, 0)], func(c cell) bool { return c.allowed })
+		if wanted && usable || pinned[x] {
+			rows = append(rows, x)
+			wanted = false
 		}
 	}
 	return rows
 }
 
-// canWait reports whether row r is still cheap enough for all that f left unserved before it.
-func (p *plane) canWait(f *front, rows []int32, r int) bool {
-	for i := f.served + 1; i < r; i++ {
-		if y := f.heights[i] + 1; y <= p.lastY() && p.at(rows[r], y).millis > p.at(rows[i-1]+1, y).allowed {
+// canWait reports whether the last of rows is still cheap enough for all that c left to do before it.
+func (g *plane) canWait(c *partialCover, rows []int) bool {
+	x := rows[len(rows)-1]
+	for strip := c.done + 1; strip < len(rows)-1; strip++ {
+		y := c.heights[strip] + 1
+		if y <= g.ys.last() && excessOver(g.measuresAt(x, y), g.ceilingsAt(rows[strip-1]+1, y)) > 0 {
 			return false
 		}
 	}
 	return true
 }
 
-// climb extends f by the last of rows. Each bucket reaches as high as is safe, and each height at
-// which the row may stop gives a front.
-func (p *plane) climb(f *front, rows []int32, pins []point, emit func(*front)) {
+// climb extends c by the last of rows, which has the given pins. Each bucket goes as high as is safe,
+// and each height at which the row may stop gives a partial cover.
+func (g *plane) climb(c *partialCover, rows []int, pins layout) []*partialCover {
 	x := rows[len(rows)-1]
-	closing := p.at(x, p.lastY()).probe // no bucket can be warmed after one this high
-	points := slices.Clip(f.points)
-	price := f.price
-	finish := func(b point, price int) {
-		if b.y >= p.fullY {
-			emit(p.extend(f, rows, append(slices.Clip(points), b), price))
+	points := slices.Clone(c.points)
+	var covers []*partialCover
+	stopAt := func(b point) {
+		if b.y >= g.fullY {
+			covers = append(covers, g.extend(c, rows, append(slices.Clip(points), b)))
 		}
 	}
-	for y := int32(0); ; {
-		limit := p.lastY()
+	for y := 0; y < g.closingY(x); {
+		limit := g.ys.last()
 		if len(pins) > 0 {
 			limit = pins[0].y
 		}
-		highest, highestOpen := p.reach(f, rows, y, limit, closing, len(pins) > 0)
+		highest, highestOpen := g.reach(c, rows, y, limit, len(pins) > 0)
 		next := point{x: x, y: highestOpen}
 		switch {
 		case len(pins) > 0 && highest == limit:
-			next, pins = pins[0], pins[1:]
-			if next.y >= closing {
-				if wider, _ := p.reach(f, rows, y, p.lastY(), closing, false); wider > next.y {
-					finish(point{x: x, y: wider}, price+widenPrice)
-				}
-			}
+			next = pins[0]
+			pins = pins[1:]
 		case len(pins) == 0 && highest > highestOpen:
-			finish(point{x: x, y: highest}, price+1)
+			stopAt(point{x: x, y: highest})
 		}
 		if next.y == 0 {
-			return
-		}
-		if price++; len(pins) == 0 {
-			finish(next, price)
-		}
-		if points, y = append(points, next), next.y; y >= closing {
-			return
-		}
-	}
-}
-
-// reach finds the highest bucket up to limit that can safely follow one at y, and the highest of
-// those below closing. Each is 0 if there is none. pinned means that a bucket stands at limit.
-func (p *plane) reach(f *front, rows []int32, y, limit, closing int32, pinned bool) (highest, highestOpen int32) {
-	x := rows[len(rows)-1]
-	allowed, plain := math.Inf(1), false
-	for y++; y <= limit && !plain; y++ {
-		// The bucket takes this height from the first strip that is not served that far.
-		left := rows[f.served+slices.IndexFunc(f.heights[f.served+1:], func(height int32) bool { return height < y })]
-		if p.count(patch{left, y - 1, x, y}) > 0 {
-			corner := p.at(left+1, y)
-			allowed, plain = min(allowed, corner.allowed), corner.plain
-		}
-		c := p.at(x, y)
-		if c.millis > allowed {
 			break
 		}
-		if c.legal || pinned && y == limit {
-			if highest = y; y < closing {
+		if len(pins) == 0 {
+			stopAt(next)
+		}
+		points = append(points, next)
+		y = next.y
+	}
+	return covers
+}
+
+// reach finds the highest bucket up to limit that can safely follow one at y in the last of rows, and
+// the highest of those that do not close the row. Each is 0 if there is none. pinned means that a
+// bucket stands at limit.
+func (g *plane) reach(c *partialCover, rows []int, y, limit int, pinned bool) (highest, highestOpen int) {
+	x := rows[len(rows)-1]
+	ceilings := slices.Repeat([]float64{unlimited}, g.measureCount)
+	for y++; y <= limit; y++ {
+		// The bucket takes this height from the first strip that has none that high.
+		strip := c.done + 1
+		for c.heights[strip] >= y {
+			strip++
+		}
+		if left := rows[strip-1]; g.needed(rectangle{left, y - 1, x, y}) > 0 {
+			lowerTo(ceilings, g.ceilingsAt(left+1, y))
+		}
+		if excessOver(g.measuresAt(x, y), ceilings) > 0 {
+			break
+		}
+		if g.at(x, y).allowed || pinned && y == limit {
+			highest = y
+			if y < g.closingY(x) {
 				highestOpen = y
 			}
 		}
@@ -156,33 +182,41 @@ func (p *plane) reach(f *front, rows []int32, y, limit, closing int32, pinned bo
 	return highest, highestOpen
 }
 
-// extend is f with a row whose last bucket is the last of points. A strip with nothing admissible
-// left above it counts as served to the top.
-func (p *plane) extend(f *front, rows []int32, points []point, price int) *front {
-	next := &front{points: points, price: price, heights: slices.Clone(f.heights), served: f.served, rows: len(rows) - 1}
-	next.area = f.served * int(p.lastY())
-	for i := f.served + 1; i < len(rows); i++ {
-		height := max(f.heights[i], points[len(points)-1].y)
-		if p.count(patch{rows[i-1], height, rows[i], p.lastY()}) == 0 {
-			height = p.lastY()
+// extend is c with a further row, whose highest bucket is the last of points. A strip with nothing
+// needed above its height counts as done to the top.
+func (g *plane) extend(c *partialCover, rows []int, points layout) *partialCover {
+	top := g.ys.last()
+	next := &partialCover{
+		points:  points,
+		heights: slices.Clone(c.heights),
+		area:    c.done * top,
+		done:    c.done,
+		reached: len(rows) - 1,
+	}
+	for strip := c.done + 1; strip < len(rows); strip++ {
+		height := max(c.heights[strip], points[len(points)-1].y)
+		if g.needed(rectangle{rows[strip-1], height, rows[strip], top}) == 0 {
+			height = top
 		}
-		next.heights[i] = height
-		next.area += int(height)
-		if height == p.lastY() && next.served == i-1 {
-			next.served = i
+		next.heights[strip] = height
+		next.area += height
+		if height == top && next.done == strip-1 {
+			next.done = strip
 		}
 	}
 	return next
 }
 
-// best drops the fronts that another beats, and returns the rest from the cheapest.
-func best(fronts []*front) []*front {
-	slices.SortStableFunc(fronts, func(a, b *front) int { return cmp.Or(a.price-b.price, b.area-a.area) })
-	var kept []*front
-	for _, f := range fronts {
-		crowded := len(kept) >= frontsPerPrice && kept[len(kept)-frontsPerPrice].price == f.price
-		if !crowded && !slices.ContainsFunc(kept, func(k *front) bool { return k.dominates(f) }) {
-			kept = append(kept, f)
+// undominated drops the covers that another beats, and returns the rest with the fewest buckets first.
+func undominated(covers []*partialCover) []*partialCover {
+	slices.SortStableFunc(covers, func(a, b *partialCover) int {
+		return cmp.Or(len(a.points)-len(b.points), b.area-a.area)
+	})
+	var kept []*partialCover
+	for _, c := range covers {
+		crowded := len(kept) >= coversPerCount && len(kept[len(kept)-coversPerCount].points) == len(c.points)
+		if !crowded && !slices.ContainsFunc(kept, func(other *partialCover) bool { return other.dominates(c) }) {
+			kept = append(kept, c)
 		}
 	}
 	return kept

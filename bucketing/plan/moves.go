@@ -2,104 +2,122 @@ package plan
 
 import "slices"
 
-// pick chooses a bucket evenly from all layers.
-func (s *search) pick(l layout) (layerIndex, pointIndex int) {
-	pointIndex = s.rng.IntN(l.graphs())
-	for pointIndex >= len(l[layerIndex].points) {
-		pointIndex -= len(l[layerIndex].points)
-		layerIndex++
+// A move changes a layout in place, at or near its bucket i. It returns the layout, in any order, or
+// an empty one if it does not apply. No move changes a pinned bucket.
+type move func(g *plane, l layout, i int) layout
+
+// moves are drawn evenly. Those that are listed twice are the ones that succeed most often.
+var moves = []move{
+	(*plane).shiftY, (*plane).shiftY, (*plane).shiftRow, (*plane).shiftRow,
+	(*plane).shiftBoth, (*plane).changeRow, (*plane).relocate,
+	(*plane).add, (*plane).remove, (*plane).addRow, (*plane).removeRow,
+}
+
+// move makes one random move.
+func (g *plane) move(l layout) layout {
+	return moves[g.rng.IntN(len(moves))](g, l, g.rng.IntN(len(l)))
+}
+
+// stride is a distance along an axis: mostly a cell or two, and now and then up to a third of it.
+func (g *plane) stride(a axis) int {
+	u := g.rng.Float64()
+	return 1 + int(float64(a.last())*u*u*u*u/3)
+}
+
+// near is a random index on an axis, close to from.
+func (g *plane) near(from int, a axis) int {
+	if g.rng.IntN(2) == 0 {
+		return max(1, from-g.stride(a))
 	}
-	return layerIndex, pointIndex
+	return min(a.last(), from+g.stride(a))
 }
 
-// stride is a distance along an axis of n cells: mostly short, now and then long.
-func (s *search) stride(n int32) int32 {
-	u := s.rng.Float64()
-	return 1 + int32(float64(n)*u*u*u*u/3)
-}
-
-func (s *search) near(v, last int32) int32 {
-	if s.rng.IntN(2) == 0 {
-		return max(1, v-s.stride(last))
+// place puts bucket i at another cell.
+func place(l layout, i, x, y int) layout {
+	if l[i].pinned || l[i].x == x && l[i].y == y {
+		return l[:0]
 	}
-	return min(last, v+s.stride(last))
+	l[i] = point{x: x, y: y}
+	return l
 }
 
-// insert adds a bucket a little below an existing one, so that it splits that one's traffic.
-func (s *search) insert(l layout) bool {
-	i, j := s.pick(l)
-	layer := s.edit(l, i)
-	b := point{x: layer.points[j].x, y: layer.points[j].y}
-	lower := func(v, last int32) int32 { return max(1, v-s.stride(last)-s.stride(last)) }
-	switch s.rng.IntN(4) {
+func (g *plane) shiftY(l layout, i int) layout {
+	return place(l, i, l[i].x, g.near(l[i].y, g.ys))
+}
+
+func (g *plane) shiftBoth(l layout, i int) layout {
+	y := l[i].y
+	if g.rng.IntN(2) == 0 {
+		y = g.near(y, g.ys)
+	}
+	return place(l, i, g.near(l[i].x, g.xs), y)
+}
+
+// changeRow moves a bucket into the row of another.
+func (g *plane) changeRow(l layout, i int) layout {
+	return place(l, i, l[g.rng.IntN(len(l))].x, g.near(l[i].y, g.ys))
+}
+
+// shiftRow moves a whole row.
+func (g *plane) shiftRow(l layout, i int) layout {
+	from := l[i].x
+	to := g.near(from, g.xs)
+	for j, b := range l {
+		if b.x == from && !b.pinned {
+			l[j].x = to
+		}
+	}
+	return l
+}
+
+// add puts a new bucket somewhat below bucket i, so that it takes some of that one's traffic.
+func (g *plane) add(l layout, i int) layout {
+	b := point{x: l[i].x, y: l[i].y}
+	lower := func(from int, a axis) int { return max(1, from-g.stride(a)-g.stride(a)) }
+	switch g.rng.IntN(4) {
 	case 0:
-		b.x = lower(b.x, layer.lastX())
+		b.x = lower(b.x, g.xs)
 	case 1:
-		b.x, b.y = lower(b.x, layer.lastX()), lower(b.y, layer.lastY())
+		b.y = lower(b.y, g.ys)
 	case 2:
-		b.y = lower(b.y, layer.lastY())
+		b.x = lower(b.x, g.xs)
+		b.y = lower(b.y, g.ys)
 	default:
-		b.y = 1 + s.rng.Int32N(b.y)
+		b.y = 1 + g.rng.IntN(b.y)
 	}
-	layer.points = append(layer.points, b)
-	return layer.at(b.x, b.y).legal
+	return append(l, b)
 }
 
-// change makes one random change that keeps the number of buckets, and reports whether it is legal.
-func (s *search) change(l layout) bool {
-	i, j := s.pick(l)
-	if l[i].points[j].pinned {
-		return false
+func (g *plane) remove(l layout, i int) layout {
+	if l[i].pinned {
+		return l[:0]
 	}
-	layer := s.edit(l, i)
-	b := &layer.points[j]
-	switch move := s.rng.IntN(10); {
-	case move < 2: // anywhere else, in any phase
-		if !s.insert(l) {
-			return false
-		}
-		layer.points = slices.Delete(layer.points, j, j+1)
-		return true
-	case move < 5: // its whole row
-		from, to := b.x, s.near(b.x, layer.lastX())
-		for k := range layer.points {
-			if b := &layer.points[k]; b.x == from && !b.pinned {
-				if b.x = to; !layer.at(b.x, b.y).legal {
-					return false
-				}
-			}
-		}
-		return from != to
-	case move < 6: // into the row of another
-		b.x, b.y = layer.points[s.rng.IntN(len(layer.points))].x, s.near(b.y, layer.lastY())
-	case move < 7:
-		b.x, b.y = s.near(b.x, layer.lastX()), b.y+int32(s.rng.IntN(2))*(s.near(b.y, layer.lastY())-b.y)
-	default:
-		b.y = s.near(b.y, layer.lastY())
-	}
-	return layer.at(b.x, b.y).legal
+	return slices.Delete(l, i, i+1)
 }
 
-// resize adds or removes a bucket or a whole row, and reports whether that is legal.
-func (s *search) resize(l layout) bool {
-	move := s.rng.IntN(8)
-	if move < 3 {
-		return s.insert(l)
+// relocate takes a bucket to wherever add would put one.
+func (g *plane) relocate(l layout, i int) layout {
+	return g.remove(g.add(l, g.rng.IntN(len(l))), i)
+}
+
+// addRow copies a row to a lower x. Some buckets are safe only in company: one with context needs one
+// without, and under contiguous attention a row must reach the top. So it copies the first bucket of
+// the row, bucket i, and where rows must be full, all that are above it.
+func (g *plane) addRow(l layout, i int) layout {
+	from := l[i]
+	x := max(1, from.x-g.stride(g.xs))
+	if g.fullY > 0 {
+		x = 1 + g.rng.IntN(from.x)
 	}
-	i, j := s.pick(l)
-	layer := s.edit(l, i)
-	b := layer.points[j]
-	if move < 7 {
-		layer.points = slices.DeleteFunc(layer.points, func(o point) bool { return !o.pinned && o.x == b.x && (o.y == b.y || move == 6) })
-		return len(layer.points) > 0
-	}
-	x := s.near(b.x, layer.lastX())
-	for _, o := range layer.points {
-		if o.x == b.x && (o.y == 1 || o.y == b.y) {
-			if layer.points = append(layer.points, point{x: x, y: o.y}); !layer.at(x, o.y).legal {
-				return false
-			}
+	for _, b := range l {
+		if b.x == from.x && (b.y == 1 || b.y == from.y || g.fullY > 0 && b.y > from.y) {
+			l = append(l, point{x: x, y: b.y})
 		}
 	}
-	return true
+	return l
+}
+
+func (g *plane) removeRow(l layout, i int) layout {
+	x := l[i].x
+	return slices.DeleteFunc(l, func(b point) bool { return b.x == x && !b.pinned })
 }

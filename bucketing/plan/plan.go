@@ -1,180 +1,173 @@
-// Package plan chooses the buckets for some usage, and completes a set so that it is safe.
-//
-// A set is safe if every admissible shape has a bucket, the engine finds no problem with any
-// bucket, and no shape runs much slower than on the engine's default set. Every set from this
-// package is safe, whatever the traffic turns out to be.
 package plan
 
 import (
-	"errors"
-	"fmt"
-	"math"
-	"time"
+	"cmp"
+	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-// ErrNoSafeSet is wrapped by the error for options that no safe set can meet.
-var ErrNoSafeSet = errors.New("no safe set")
-
-// Options steer a plan. The zero value asks for the fewest graphs that serve the traffic no slower
-// than the engine's default set. On CUDA engines, where graphs are cheap, it asks for the least
-// step time with no more graphs than the default set has.
-type Options struct {
-	// Criteria are the cost to plan by and the bound on slowdown.
-	Criteria bucketing.Criteria
-	// Prefer chooses between a quick start and low latency. A budget or a padding target overrides it.
-	Prefer Preference
-	// Replay, if it is set, measures a set on the traffic that the usage came from. The plan then
-	// grows until its replay is no slower than that of the engine's own list.
-	Replay func(bucketing.Set) (Latency, error)
-
-	// Deprecated: use Criteria.
-	Cost bucketing.Cost
-	// Deprecated: use Criteria.
-	MaxSlowdown float64
-	// Align is what query lengths are multiples of. Zero means the block size. CUDA engines ignore it.
-	Align int
-
-	// MaxGraphs, MaxWarmup and MaxMemoryBytes are budgets, and ask for the fastest set within them.
-	// The last two need a [*bucketing.CostModel] that has compile times or memory.
-	MaxGraphs      int
-	MaxWarmup      time.Duration
-	MaxMemoryBytes int64
-	// MaxPaddingPct asks for the fewest graphs that pad the usage no more than this.
-	MaxPaddingPct float64
-
-	// Previous is the set in use now. It is kept if it is safe, meets the options, and a new
-	// plan would gain little: changing the set costs a cold compile.
-	Previous bucketing.Set
-}
-
-// Point is one set on the curve of padding against graphs.
-type Point struct {
-	Graphs     int     `json:"graphs"`
-	PaddingPct float64 `json:"padding_pct"`
-	// LatencyPct is the [Forecast] of the set against the engine's own list.
-	LatencyPct float64 `json:"forecast_latency_pct"`
-	// WarmupSeconds and MemoryBytes are zero if the cost model does not know them.
-	WarmupSeconds float64 `json:"warmup_seconds,omitzero"`
-	MemoryBytes   float64 `json:"graph_memory_bytes,omitzero"`
-}
-
-// Preference says which end of the trade between warmup and latency a plan takes. The zero value
-// is [PreferStart].
-type Preference string
-
-const (
-	// PreferStart asks for the fewest graphs that are no slower than the engine's own list.
-	PreferStart Preference = "start"
-	// PreferLatency asks for the point where more graphs stop paying.
-	PreferLatency Preference = "latency"
-)
-
-// ParsePreference reads "start" or "latency".
-func ParsePreference(name string) (Preference, error) {
-	preference := Preference(name)
-	if preference != PreferStart && preference != PreferLatency {
-		return "", fmt.Errorf("unknown preference %q: want start or latency", name)
-	}
-	return preference, nil
-}
-
-// Latency is the time that requests took from arrival to their last token.
-type Latency struct{ MeanMillis, P99Millis float64 }
-
-// Forecast is the change in mean request latency, in percent, if usage ran on set in place of
-// baseline. It is negative if set is faster.
-func Forecast(rules bucketing.Rules, usage bucketing.Usage, criteria bucketing.Criteria, set, baseline bucketing.Set) float64 {
-	cost := criteria.For(rules).Cost
-	before := bucketing.Evaluate(rules, cost, baseline, usage).PaddingPct
-	after := bucketing.Evaluate(rules, cost, set, usage).PaddingPct
-	return 100 * ((100+after)/(100+before) - 1)
-}
-
-// Result is a safe set, and how it was arrived at.
-type Result struct {
-	Buckets bucketing.Set
-	// Curve has the best set found at each size, smallest first.
-	Curve []Point
-	// Chosen describes Buckets. ForStart and ForLatency describe what each [Preference] gives within
-	// the budgets, and Own describes the engine's own list.
-	Chosen, ForStart, ForLatency, Own Point
-	// KeptPrevious means that Buckets is [Options.Previous].
-	KeptPrevious bool
-	// Warnings say why the usage may not be a good guide, or the plan may be slow.
-	Warnings []string
-}
-
-// Plan chooses a safe set for usage. The same input gives the same set. With a budget, usage may
-// be empty, and the set is then spread over all the shapes that the engine can meet.
+// Plan chooses a safe set for usage. With a budget, usage may be empty, and the buckets are then spread
+// over all the shapes that the engine can meet.
 func Plan(rules bucketing.Rules, usage bucketing.Usage, options Options) (Result, error) {
-	job, err := newJob(rules, usage, options)
+	p, err := newProblem(rules, usage, options)
 	if err != nil {
 		return Result{}, err
 	}
-	if usage.Steps() == 0 && job.spendsBudget() {
-		job.usage = bucketing.Usage{}
-		for _, bucket := range rules.Default() {
-			job.usage[bucket] = 1
-		}
-	}
-	if err := checkUsage(rules, job.usage); err != nil {
+	if err := p.checkUsage(); err != nil {
 		return Result{}, err
 	}
-	if job.Prefer == PreferLatency && !job.spendsBudget() && !job.capturesGraphs() {
-		job.MaxGraphs = len(rules.Default()) / 2
-	}
-	set, curve, err := job.solver().plan()
+	s, err := newSearch(p)
 	if err != nil {
 		return Result{}, err
 	}
-	if job.verify(set) != nil {
-		job.pinned = set
-		if set, err = (borrower{job}).complete(); err != nil {
+	offer, err := s.offer()
+	if err != nil {
+		return Result{}, err
+	}
+
+	// A padding target takes the place of the promise to be no slower.
+	slower := options.MaxPaddingPct == 0 && !s.noSlower(offer.wanted)
+	var replays *replayer
+	if options.Replay != nil && options.MaxPaddingPct == 0 {
+		replays, err = newReplayer(s)
+		if err != nil {
 			return Result{}, err
 		}
+		var grown *candidate
+		grown, slower, err = replays.grow(offer.wanted)
+		if err != nil {
+			return Result{}, err
+		}
+		offer.growTo(grown)
 	}
-	if err := job.verify(set); err != nil {
+	chosen, err := s.previousOr(offer.wanted, replays)
+	if err != nil {
 		return Result{}, err
 	}
-	if job.MaxPaddingPct > 0 {
-		if padding := job.paddingPct(set); padding > job.MaxPaddingPct+1e-9 {
-			return Result{}, fmt.Errorf("%w pads as little as %g%%: the least found is %.2f%%, with %d graphs",
-				ErrNoSafeSet, job.MaxPaddingPct, math.Ceil(100*padding)/100, len(set))
-		}
+
+	result := Result{
+		Buckets:      chosen.buckets,
+		Chosen:       chosen.point(),
+		ForStart:     offer.forStart.point(),
+		ForLatency:   offer.forLatency.point(),
+		Own:          s.evaluate(rules.Default()).point(),
+		Curve:        s.points(offer.wanted),
+		KeptPrevious: chosen != offer.wanted,
+		Warnings:     p.warnings(chosen.buckets),
 	}
-	result := Result{Buckets: set, Curve: curve}
-	if job.Previous != nil {
-		if previous, _ := rules.Load(job.Previous); job.goodAsNew(previous, set) {
-			result.Buckets, result.KeptPrevious = previous, true
-		}
+	if slower {
+		result.Warnings = append(result.Warnings,
+			"this plan is expected to be slower than the default set at some load; a larger budget would help")
 	}
-	result.Chosen, result.Own = job.point(result.Buckets), job.point(rules.Default())
-	result.ForStart, result.ForLatency = result.Chosen, result.Chosen
-	result.Warnings = append(warnings(rules, usage, result.Buckets), job.doubts...)
 	return result, nil
 }
 
-// goodAsNew reports whether previous meets the job, and fresh saves under a hundredth of its time
-// and under a fifth of its graphs.
-func (j *job) goodAsNew(previous, fresh bucketing.Set) bool {
-	if j.verify(j.Previous) != nil || j.admit(len(previous), j.footprint(previous...)) != nil {
-		return false
+// An offer is the set that each preference gives, and the one that the options ask for.
+type offer struct{ forStart, forLatency, wanted *candidate }
+
+func (s *search) offer() (offer, error) {
+	p := s.problem
+	if s.smallestWith(s.noSlower) == nil {
+		s.surveyTo(lowestPrice)
 	}
-	padding := j.paddingPct(previous)
-	return (j.MaxPaddingPct == 0 || padding <= j.MaxPaddingPct) &&
-		100+j.paddingPct(fresh) > 0.99*(100+padding) &&
-		(j.capturesGraphs() || 5*len(fresh) > 4*len(previous))
+	if s.smallestWith(s.noSlower) == nil {
+		// The search goes on without the own list if that cannot be made safe.
+		if err := s.admitOwnList(); err != nil && !s.fitsAny() {
+			return offer{}, err
+		}
+	}
+	if !s.fitsAny() {
+		return offer{}, p.overBudget(s.candidates[0].footprint)
+	}
+
+	var o offer
+	if bucketing.CompilesMisses(p.rules) {
+		o.forStart = s.fewestNoSlower()
+	}
+	if o.forStart != nil {
+		o.forLatency = s.knee()
+	} else {
+		// Either graphs are cheap, or the budget leaves no choice.
+		o.forStart = s.fastest()
+		o.forLatency = o.forStart
+		o.wanted = o.forStart
+	}
+
+	var err error
+	switch {
+	case p.options.MaxPaddingPct > 0:
+		o.wanted, err = s.fewestForPadding()
+	case o.wanted != nil:
+	case p.options.hasBudget():
+		o.wanted = s.fastest()
+	case p.options.Prefer == PreferLatency:
+		o.wanted = o.forLatency
+	default:
+		o.wanted = o.forStart
+	}
+	return o, err
 }
 
-func (j *job) point(set bucketing.Set) Point {
-	assessment := bucketing.Assess(j.rules, set, j.usage, j.Criteria)
-	return Point{
-		Graphs:        assessment.Graphs,
-		PaddingPct:    assessment.PaddingPct,
-		LatencyPct:    Forecast(j.rules, j.usage, j.Criteria, set, j.rules.Default()),
-		WarmupSeconds: assessment.WarmupSeconds,
-		MemoryBytes:   assessment.MemoryBytes,
+// growTo puts grown in the place of the wanted set, and of any other that it has outgrown on the way.
+func (o *offer) growTo(grown *candidate) {
+	for _, c := range []**candidate{&o.forStart, &o.forLatency} {
+		if *c == o.wanted || (*c).size >= o.wanted.size && (*c).size <= grown.size {
+			*c = grown
+		}
 	}
+	o.wanted = grown
+}
+
+// previousOr returns the previous set if it still meets the options and fresh is not clearly better.
+// replays may be nil.
+func (s *search) previousOr(fresh *candidate, replays *replayer) (*candidate, error) {
+	p := s.problem
+	if len(p.options.Previous) == 0 || !p.assess(p.options.Previous).Safe {
+		return fresh, nil
+	}
+	previous := s.evaluate(p.options.Previous)
+	missesTarget := p.options.MaxPaddingPct > 0 && previous.forecast.paddingPct > p.options.MaxPaddingPct
+	if !s.fits(previous.footprint) || missesTarget || s.clearlyBetter(fresh, previous) {
+		return fresh, nil
+	}
+	if replays != nil {
+		excess, err := replays.excess(previous)
+		if err != nil || excess > 0 {
+			return fresh, err
+		}
+	}
+	return previous, nil
+}
+
+// clearlyBetter reports whether fresh is worth the compiles that a change from previous costs.
+func (s *search) clearlyBetter(fresh, previous *candidate) bool {
+	if bucketing.CompilesMisses(s.problem.rules) && fresh.size <= (1-clearlyFewer)*previous.size {
+		return true
+	}
+	faster := previous.forecast.latency() - fresh.forecast.latency()
+	fasterOverall := previous.forecast.overall - fresh.forecast.overall
+	return max(faster, fasterOverall) > clearlyFaster
+}
+
+func (c *candidate) point() Point {
+	return Point{
+		Graphs:        c.footprint.graphs,
+		PaddingPct:    c.forecast.paddingPct,
+		LatencyPct:    100 * c.forecast.latency(),
+		WarmupSeconds: c.footprint.seconds,
+		MemoryBytes:   c.footprint.bytes,
+	}
+}
+
+// points describes the curve, with fresh as the one point for its number of graphs.
+func (s *search) points(fresh *candidate) []Point {
+	points := []Point{fresh.point()}
+	for _, c := range slices.Backward(s.curve()) {
+		if s.fits(c.footprint) {
+			points = append(points, c.point())
+		}
+	}
+	slices.SortStableFunc(points, func(a, b Point) int { return cmp.Compare(a.Graphs, b.Graphs) })
+	return slices.CompactFunc(points, func(a, b Point) bool { return a.Graphs == b.Graphs })
 }

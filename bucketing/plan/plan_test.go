@@ -71,7 +71,7 @@ func TestPreviousStaysUnlessTheGainIsWorthACompile(t *testing.T) {
 	if result := mustPlan(t, rules, decodes(9, 19), plan.Options{Previous: previous}); !result.KeptPrevious || !slices.Equal(result.Buckets, previous) {
 		t.Errorf("similar traffic gave %v", result.Buckets)
 	}
-	if mustPlan(t, rules, bucketing.Usage{prefill(1, 900, 0): 1000}, plan.Options{Previous: previous}).KeptPrevious {
+	if mustPlan(t, rules, bucketing.Usage{prefill(1, 400, 0): 1000}, plan.Options{Previous: previous}).KeptPrevious {
 		t.Error("other traffic kept the old list")
 	}
 	if mustPlan(t, rules, decodes(10, 20), plan.Options{Previous: previous[:len(previous)/4]}).KeptPrevious {
@@ -118,8 +118,9 @@ func TestOtherRulesAreCompletedFromTheirDefaults(t *testing.T) {
 	if requireSafe(t, inner, reference(rules), set); !set.Contains(decode(3, 9)) || len(set) >= len(rules.Default()) {
 		t.Errorf("got %v", set)
 	}
-	if _, err := plan.Plan(rules, bucketing.Usage{decode(3, 9): 1}, plan.Options{}); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("planning gave %v", err)
+	set = mustPlan(t, rules, bucketing.Usage{decode(3, 9): 1}, plan.Options{}).Buckets
+	if requireSafe(t, inner, reference(rules), set); len(set) >= len(rules.Default()) {
+		t.Errorf("planning gave %v", set)
 	}
 }
 

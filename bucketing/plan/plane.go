@@ -1,267 +1,303 @@
 package plan
 
 import (
-	"cmp"
-	"maps"
 	"math"
+	"math/rand/v2"
 	"slices"
-	"sort"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-// projection picks the two dimensions in which one kind of step varies.
-type projection struct {
-	holds   func(bucketing.Shape) bool
-	project func(bucketing.Shape) (x, y int)
-	shape   func(x, y int) bucketing.Shape
-	// alignX and alignY say which dimension, if any, is a query length.
-	alignX, alignY bool
+// dummyWarmup is an engine that warms a bucket by sending a dummy step through its lookup, and has a
+// kernel of its own for prompts without context.
+type dummyWarmup interface {
+	WarmupShape(bucket bucketing.Shape) bucketing.Shape
+	LongestPlainPrompt() int
 }
 
-// The kinds of step. Each has buckets of its own, so each is planned in a plane of its own.
-var projections = []projection{
-	{ // one prompt
-		holds:   func(s bucketing.Shape) bool { return s.Phase == bucketing.Prefill && s.Batch == 1 },
-		project: func(s bucketing.Shape) (int, int) { return s.Query, s.Blocks },
-		shape:   func(x, y int) bucketing.Shape { return bucketing.PrefillShape(1, x, y) },
-		alignX:  true,
-	},
-	{ // several prompts, which never have context
-		holds:   func(s bucketing.Shape) bool { return s.Phase == bucketing.Prefill && s.Batch > 1 && s.Blocks == 0 },
-		project: func(s bucketing.Shape) (int, int) { return s.Batch, s.Query },
-		shape:   func(x, y int) bucketing.Shape { return bucketing.PrefillShape(x, y, 0) },
-		alignY:  true,
-	},
-	{
-		holds:   func(s bucketing.Shape) bool { return s.Phase == bucketing.Decode },
-		project: func(s bucketing.Shape) (int, int) { return s.Batch, s.Blocks },
-		shape:   bucketing.DecodeShape,
-	},
-}
-
-// A plane is a grid over one kind of step. Cell (x, y) holds the shapes above the previous value of
-// each axis and up to xs[x] and ys[y]; that corner is the bucket that can be placed there.
-// Index 0 of each axis is empty padding, so that "before the first cell" needs no special case.
+// A plane is a part whose buckets have two dimensions. It is a grid over one kind of step. Cell (x, y)
+// holds the shapes above the previous size of each axis and up to its own, and its largest shape is the
+// bucket that can be placed there.
+//
+// Safety is a set of measures that never fall as a bucket grows: its time by each cost of the family,
+// whether it is too large for a device graph, and whether it has context. Each cell has a ceiling on
+// each measure, and a bucket may run the cell if it is under them all.
 type plane struct {
-	projection
-	xs, ys []int
-	cells  []cell
-	// below[i] sums the cells at or below cell i in both axes.
-	below      []demand
-	admissible []int32 // likewise, a count
-	// keyRows are the sizes on the x axis at which the safety conditions change.
-	keyRows map[int]bool
-	// fullY is the y that each row of buckets must reach, or 0.
-	fullY int32
+	problem *problem
+	kind    projection
+	xs, ys  axis
+	cells   []cell
+	// measures and ceilings have measureCount entries for each cell. A cell's ceilings hold for all the
+	// cells above it too, so the lowest cell of a rectangle speaks for the whole.
+	measureCount       int
+	measures, ceilings []float64
+	// keyRows are the sizes on the x axis at which the ceilings change.
+	keyRows []int
+	// fullY is the y that every row must reach, or 0.
+	fullY int
+	// pins are the buckets that every layout has.
+	pins layout
+	// stepCells has the cell of each step of the demand, or -1 if it is not in this plane.
+	stepCells []int32
+	rng       *rand.Rand
 }
 
 type cell struct {
-	millis float64 // of the bucket
-	// allowed is the most that a bucket may cost if it runs this cell or any above it.
-	allowed float64
-	rank    int32 // in the engine's order of preference
-	// probe is the lowest y that the bucket's warmup step could land in.
-	probe int32
-	// legal means that the planner may place a bucket here.
-	legal bool
-	// plain means that the cell must run in a bucket with y = 1, which has no context.
-	plain bool
-	// footprint is what the bucket takes from the budgets.
-	footprint footprint
+	// weight is that of the steps in this cell and all below it, and needed counts the cells among those
+	// that need a bucket. Differences of these give the sum over any rectangle.
+	weight float64
+	needed int32
+	// rank is the place of the cell's bucket in the engine's order of preference.
+	rank int32
+	// warmupY is where the dummy step that warms the bucket lands.
+	warmupY int32
+	// allowed means that the planner may place the bucket.
+	allowed bool
+	// time is the bucket's by the objective, size its share of [problem.size], and charge its
+	// [problem.compileCharge].
+	time, size, charge float64
 }
 
-func (p *plane) index(x, y int32) int { return int(x)*len(p.ys) + int(y) }
-func (p *plane) at(x, y int32) *cell  { return &p.cells[p.index(x, y)] }
-func (p *plane) lastX() int32         { return int32(len(p.xs) - 1) }
-func (p *plane) lastY() int32         { return int32(len(p.ys) - 1) }
-
-func (p *plane) bucket(x, y int32) bucketing.Shape { return p.shape(p.xs[x], p.ys[y]) }
-
-// locate finds the cell of a shape, or the nearest one.
-func (p *plane) locate(shape bucketing.Shape) (x, y int32) {
-	u, v := p.project(shape)
-	return min(int32(sort.SearchInts(p.xs, u)), p.lastX()), min(int32(sort.SearchInts(p.ys, v)), p.lastY())
-}
-
-// newPlane lays a grid over the admissible shapes of one kind, or returns nil if there are none.
-// Its demand is still to be filled in.
-func newPlane(kind projection, job *job) *plane {
-	regions := slices.DeleteFunc(slices.Clone(job.rules.Admissible()), func(r bucketing.Region) bool { return !kind.holds(r.Largest()) })
-	if len(regions) == 0 {
-		return nil
+// newPlanes returns a plane for each kind of step that needs buckets. It returns nil if some shapes
+// are of no known kind, or a plane would be too large.
+func newPlanes(p *problem, rules GridRules) []part {
+	var regions []bucketing.Region
+	for _, region := range p.rules.Admissible() {
+		if region.Phase == bucketing.Decode {
+			regions = append(regions, region)
+		} else {
+			regions = slices.AppendSeq(regions, region.Split(bucketing.Cuts{Batch: []int{1}}))
+		}
 	}
-	p := &plane{projection: kind}
-	choosable := p.layAxes(regions, job)
-	if regions[0].Phase == bucketing.Decode && job.rules.Limits().ContiguousPA {
-		_, p.fullY = p.locate(regions[0].Largest())
+	for _, shape := range p.outliers {
+		regions = append(regions, bucketing.Box(shape, shape))
 	}
-	p.cells = make([]cell, len(p.xs)*len(p.ys))
-	p.below = make([]demand, len(p.cells))
-	p.admissible = make([]int32, len(p.cells))
 
-	rules := job.rules.(GridRules)
-	quirks, _ := job.rules.(dummyWarmup)
-	var order []int32
-	for i := range p.cells {
-		x, y := int32(i/len(p.ys)), int32(i%len(p.ys))
-		c := &p.cells[i]
-		c.allowed, c.probe = math.Inf(1), y
-		if x == 0 || y == 0 {
+	var planes []part
+	placed := 0
+	for _, kind := range projections {
+		own := slices.DeleteFunc(slices.Clone(regions), func(r bucketing.Region) bool { return !kind.holds(r.Largest()) })
+		if len(own) == 0 {
 			continue
 		}
-		bucket := p.bucket(x, y)
-		c.millis, c.footprint = job.Cost.StepMillis(bucket), job.footprint(bucket)
-		c.legal = choosable(bucket) && rules.Accepts(bucket)
-		if quirks != nil {
-			_, c.probe = p.locate(quirks.WarmupShape(bucket))
-			c.plain = p.alignX && bucket.Blocks == 0 && p.xs[x-1] < quirks.LongestPlainPrompt()
+		g := &plane{problem: p, kind: kind, rng: rand.New(rand.NewPCG(2, 2))}
+		g.xs, g.ys, g.keyRows = layAxes(p, kind, own)
+		if len(g.xs.sizes)*len(g.ys.sizes) > maxCells {
+			return nil
 		}
-		order = append(order, int32(i))
+		g.describeBuckets(rules)
+		g.setCeilings(own)
+		planes = append(planes, g)
+		placed += len(own)
 	}
-	corner := func(i int32) bucketing.Shape { return p.bucket(i/int32(len(p.ys)), i%int32(len(p.ys))) }
-	slices.SortFunc(order, func(i, j int32) int { return rules.Prefer(corner(i), corner(j)) })
-	for rank, i := range order {
-		p.cells[i].rank = int32(rank)
+	if placed < len(regions) {
+		return nil
 	}
-	p.bound(regions, job)
-	return p
+	return planes
 }
 
-// axisGrowth is the spacing of an axis. Buckets closer than this hardly differ in cost.
-const axisGrowth = 1.025
+func (g *plane) index(x, y int) int { return x*len(g.ys.sizes) + y }
+func (g *plane) at(x, y int) *cell  { return &g.cells[g.index(x, y)] }
 
-// layAxes chooses the axes, and returns the test of whether the planner may choose a bucket on
-// them. They also hold the sizes of the default and the pinned buckets, so that no cell straddles one.
-func (p *plane) layAxes(regions []bucketing.Region, job *job) (choosable func(bucketing.Shape) bool) {
-	stepX, stepY := 1, 1
-	if p.alignX {
-		stepX = job.Align
+func (g *plane) bucket(x, y int) bucketing.Shape { return g.kind.shape(g.xs.sizes[x], g.ys.sizes[y]) }
+
+func (g *plane) measuresAt(x, y int) []float64 {
+	return g.measures[g.index(x, y)*g.measureCount:][:g.measureCount]
+}
+
+func (g *plane) ceilingsAt(x, y int) []float64 {
+	return g.ceilings[g.index(x, y)*g.measureCount:][:g.measureCount]
+}
+
+// locate finds the cell of a shape, if the plane has one.
+func (g *plane) locate(shape bucketing.Shape) (x, y int, found bool) {
+	if !g.kind.holds(shape) {
+		return 0, 0, false
 	}
-	if p.alignY {
-		stepY = job.Align
+	x, y = g.kind.project(shape)
+	x, y = g.xs.find(x), g.ys.find(y)
+	return x, y, x <= g.xs.last() && y <= g.ys.last()
+}
+
+// The measures that follow those of the family. Each is 1 if it does not apply and 2 if it does, so a
+// ceiling of 1 forbids it.
+const (
+	lacksGraph = iota
+	hasContext
+	flagMeasures
+)
+
+func flagMeasure(applies bool) float64 {
+	if applies {
+		return 2
 	}
-	firstX, firstY := p.project(regions[0].Smallest())
-	var lastX, lastY int
+	return 1
+}
+
+// describeBuckets works out what each cell's bucket costs, and what the engine makes of it.
+func (g *plane) describeBuckets(rules GridRules) {
+	p := g.problem
+	g.cells = make([]cell, len(g.xs.sizes)*len(g.ys.sizes))
+	g.measureCount = len(p.family) + flagMeasures
+	g.measures = make([]float64, len(g.cells)*g.measureCount)
+	warmup, warmsByDummy := p.rules.(dummyWarmup)
+
+	order := make([]point, 0, len(g.cells))
+	single := make(bucketing.Set, 1)
+	for x := 1; x <= g.xs.last(); x++ {
+		for y := 1; y <= g.ys.last(); y++ {
+			bucket := g.bucket(x, y)
+			measures := g.measuresAt(x, y)
+			for member, cost := range p.family {
+				measures[member] = cost.StepMillis(bucket)
+			}
+			flags := measures[len(p.family):]
+			flags[lacksGraph] = flagMeasure(!bucketing.HasGraph(p.rules, bucket))
+			flags[hasContext] = flagMeasure(bucket.Blocks > 0)
+
+			c := g.at(x, y)
+			single[0] = bucket
+			c.size = p.size(p.footprint(single))
+			c.charge = p.compileCharge(bucket)
+			c.allowed = g.xs.allowed[x] && g.ys.allowed[y] && rules.Accepts(bucket)
+			c.warmupY = int32(y)
+			if warmsByDummy && warmup.WarmupShape(bucket) != bucket {
+				_, warmupY, _ := g.locate(warmup.WarmupShape(bucket))
+				c.warmupY = int32(warmupY)
+			}
+			order = append(order, point{x: x, y: y})
+		}
+	}
+	slices.SortFunc(order, func(a, b point) int { return rules.Prefer(g.bucket(a.x, a.y), g.bucket(b.x, b.y)) })
+	for rank, b := range order {
+		g.at(b.x, b.y).rank = int32(rank)
+	}
+	g.pins = g.layoutOf(p.pinned)
+}
+
+// setCeilings marks the cells of regions as needing a bucket, and bounds what may run each by what
+// runs it on the engine's own list.
+func (g *plane) setCeilings(regions []bucketing.Region) {
+	g.ceilings = slices.Repeat([]float64{math.Inf(1)}, len(g.measures))
 	for _, region := range regions {
-		x, y := p.project(region.Largest())
-		lastX, lastY = max(lastX, x), max(lastY, y)
-	}
-	busyX, busyY := map[int]int64{}, map[int]int64{}
-	for shape, count := range job.usage {
-		if p.holds(shape) {
-			x, y := p.project(shape)
-			busyX[min(bucketing.RoundUp(x, stepX), lastX)] += count
-			busyY[min(bucketing.RoundUp(y, stepY), lastY)] += count
-		}
-	}
-	p.xs = append(ladder(firstX, lastX, stepX), busiest(busyX)...)
-	p.ys = append(ladder(firstY, lastY, stepY), busiest(busyY)...)
-	// These rows may be chosen even if they are not aligned.
-	rows := map[int]bool{lastX: true}
-	if quirks, ok := job.rules.(dummyWarmup); ok && p.alignX && quirks.LongestPlainPrompt() > 0 {
-		rows[quirks.LongestPlainPrompt()] = true
-	}
-	for i, region := range regions[1:] {
-		// The token limit ends a row of batched prompts where the next must be shorter.
-		if before := regions[i].Largest(); p.alignY && region.Query.Max < before.Query {
-			rows[before.Batch] = true
-		}
-	}
-	for _, bucket := range slices.Concat(job.rules.Default(), job.pinned) {
-		if p.holds(bucket) {
-			x, y := p.project(bucket)
-			rows[x] = rows[x] || job.pinned.Contains(bucket)
-			p.ys = append(p.ys, y)
-		}
-	}
-	p.xs = distinct(slices.AppendSeq(append(p.xs, firstX-1), maps.Keys(rows)))
-	p.keyRows = map[int]bool{}
-	for x := range rows {
-		p.keyRows[x] = true
-	}
-
-	// The top of each column is on the axis, so that a cover bucket is no larger than it must be.
-	// Where the limits leave no aligned size above such an edge, the edge itself may be chosen.
-	tops := make([]int, len(p.xs))
-	for _, region := range regions {
-		from, _ := p.project(region.Smallest())
-		to, top := p.project(region.Largest())
-		for x := sort.SearchInts(p.xs, from); x <= sort.SearchInts(p.xs, to); x++ {
-			tops[x] = max(tops[x], top)
-		}
-	}
-	p.ys = distinct(append(append(p.ys, tops[1:]...), firstY-1))
-	p.ys = p.ys[sort.SearchInts(p.ys, firstY-1):]
-	return func(bucket bucketing.Shape) bool {
-		x, y := p.project(bucket)
-		return (rows[x] || x < lastX && x%stepX == 0) && y <= lastY && (y%stepY == 0 || slices.Contains(tops, y))
-	}
-}
-
-// ladder lists multiples of step from first on, thinned to axisGrowth, and last.
-func ladder(first, last, step int) []int {
-	sizes := []int{last}
-	for size := bucketing.RoundUp(first, step); size < last; size = max(size+step, int(float64(size)*axisGrowth)/step*step) {
-		sizes = append(sizes, size)
-	}
-	return sizes
-}
-
-// busiest lists the sizes that have over a fiftieth of the steps. Traffic piles up on such sizes,
-// and the ladder may step over them.
-func busiest(steps map[int]int64) []int {
-	var total int64
-	for _, count := range steps {
-		total += count
-	}
-	maps.DeleteFunc(steps, func(_ int, count int64) bool { return count <= total/50 })
-	return slices.Collect(maps.Keys(steps))
-}
-
-func distinct[T cmp.Ordered](values []T) []T {
-	slices.Sort(values)
-	return slices.Compact(values)
-}
-
-// bound marks the admissible cells, and limits what may run each to MaxSlowdown times its default.
-func (p *plane) bound(regions []bucketing.Region, job *job) {
-	var corners []bucketing.Shape
-	for _, x := range p.xs[1:] {
-		corners = append(corners, p.shape(x, p.ys[1]))
-	}
-	for _, y := range p.ys[1:] {
-		corners = append(corners, p.shape(p.xs[1], y))
-	}
-	cuts := bucketing.CutsOf(corners)
-	for _, region := range regions {
-		for part := range region.Split(cuts) {
-			i := p.index(p.locate(part.Largest()))
-			if p.admissible[i] == 0 {
-				p.admissible[i] = 1
-				if millis, ok := job.defaultMillis(part.Largest()); ok {
-					p.cells[i].allowed = job.MaxSlowdown * millis
-				}
+		lowX, lowY, _ := g.locate(region.Smallest())
+		highX, highY, _ := g.locate(region.Largest())
+		for x := lowX; x <= highX; x++ {
+			for y := lowY; y <= highY; y++ {
+				g.at(x, y).needed = 1
 			}
 		}
+		// Contiguous attention looks up the batch and the blocks apart, so each row needs the whole cache.
+		if region.Phase == bucketing.Decode && g.problem.rules.Limits().ContiguousPA {
+			g.fullY = max(g.fullY, highY)
+		}
 	}
-	for x := p.lastX(); x > 0; x-- {
-		for y := p.lastY(); y > 0; y-- {
-			c := p.at(x, y)
-			c.allowed = min(c.allowed, p.at(min(x+1, p.lastX()), y).allowed, p.at(x, min(y+1, p.lastY())).allowed)
+	for x := g.xs.last(); x > 0; x-- {
+		for y := g.ys.last(); y > 0; y-- {
+			ceilings := g.ceilingsAt(x, y)
+			if g.at(x, y).needed > 0 {
+				g.boundByOwnList(x, y)
+			}
+			lowerTo(ceilings, g.ceilingsAt(min(x+1, g.xs.last()), y))
+			lowerTo(ceilings, g.ceilingsAt(x, min(y+1, g.ys.last())))
+		}
+	}
+	for x := 1; x <= g.xs.last(); x++ {
+		for y := 1; y <= g.ys.last(); y++ {
+			g.at(x, y).needed += g.at(x-1, y).needed + g.at(x, y-1).needed - g.at(x-1, y-1).needed
 		}
 	}
 }
 
-// accumulate turns the demand and the admissible marks of each cell into running sums.
-func (p *plane) accumulate() {
-	for x := int32(1); x <= p.lastX(); x++ {
-		for y := int32(1); y <= p.lastY(); y++ {
-			i, left, down, both := p.index(x, y), p.index(x-1, y), p.index(x, y-1), p.index(x-1, y-1)
-			p.admissible[i] += p.admissible[left] + p.admissible[down] - p.admissible[both]
-			for s := range p.below[i] {
-				p.below[i][s] += p.below[left][s] + p.below[down][s] - p.below[both][s]
-			}
+func (g *plane) boundByOwnList(x, y int) {
+	p := g.problem
+	ceilings := g.ceilingsAt(x, y)
+	flags := ceilings[len(p.family):]
+	shape := g.bucket(x, y)
+	warmup, warmsByDummy := p.rules.(dummyWarmup)
+	if warmsByDummy && g.kind.queryIsX && shape.Blocks == 0 && g.xs.sizes[x-1] < warmup.LongestPlainPrompt() {
+		flags[hasContext] = flagMeasure(false)
+	}
+
+	own := p.own.Route(shape)
+	if own.Missed() {
+		return
+	}
+	if bucketing.HasGraph(p.rules, own.Bucket) {
+		flags[lacksGraph] = flagMeasure(false)
+	}
+	for member, millis := range p.ownMillis[own.Index] {
+		ceilings[member] = p.options.Criteria.MaxSlowdown * millis
+	}
+}
+
+// lowerTo lowers each of ceilings to its counterpart in others.
+func lowerTo(ceilings, others []float64) {
+	for i, other := range others {
+		if other < ceilings[i] {
+			ceilings[i] = other
 		}
 	}
+}
+
+// aim sets the weights and the times of the cells to those of an objective.
+func (g *plane) aim(o *objective) {
+	if g.stepCells == nil {
+		for s := range o.steps {
+			index := -1
+			if x, y, found := g.locate(s.shape); found {
+				index = g.index(x, y)
+			}
+			g.stepCells = append(g.stepCells, int32(index))
+		}
+	}
+	for i := range g.cells {
+		g.cells[i].weight = 0
+	}
+	next := 0
+	for s := range o.steps {
+		if index := g.stepCells[next]; index >= 0 {
+			g.cells[index].weight += s.weight
+		}
+		next++
+	}
+	for x := 1; x <= g.xs.last(); x++ {
+		for y := 1; y <= g.ys.last(); y++ {
+			c := g.at(x, y)
+			c.time = o.blend(g.measuresAt(x, y))
+			c.weight += g.at(x-1, y).weight + g.at(x, y-1).weight - g.at(x-1, y-1).weight
+		}
+	}
+}
+
+// survey starts from the smallest cover, and anneals it at a price for each graph that falls in stages.
+func (g *plane) survey(o *objective, lowest, most float64) []choice {
+	current := g.smallestCover()
+	if current == nil {
+		return nil
+	}
+	g.aim(o)
+	found := archive{}
+	for price := highestPrice; ; price *= priceDecay {
+		current = g.anneal(current, schedule{moves: surveyMoves, price: price}, found)
+		if price <= lowest || g.score(current, unlimited).size > most {
+			return g.choices(found)
+		}
+	}
+}
+
+// refine anneals near for longer, and the previous set too, since chance alone seldom finds its buckets.
+func (g *plane) refine(o *objective, near choice, price float64) []choice {
+	g.aim(o)
+	found := archive{}
+	run := schedule{moves: refineMoves, price: price, size: near.size}
+	g.anneal(g.layoutOf(near.buckets), run, found)
+
+	previous := g.layoutOf(g.problem.options.Previous)
+	misplaced := func(b point) bool { return !b.pinned && !g.at(b.x, b.y).allowed }
+	if len(previous) > 0 && !slices.ContainsFunc(previous, misplaced) {
+		run.moves = surveyMoves
+		g.anneal(previous, run, found)
+	}
+	return g.choices(found)
 }

@@ -242,7 +242,7 @@ func TestTwoDimensionalPlansAreWithinOnePercentOfBruteForce(t *testing.T) {
 	for seed := range uint64(6) {
 		rng := rand.New(rand.NewPCG(seed, 2))
 		rules := newRules(t, []string{gaudi.Name, builtin.Name}[seed%2], limits)
-		cost, usage := steepCost(rng, 64), randomUsage(rng, rules, 60)
+		cost, usage := steepCost(rng, limits.BlockSize), randomUsage(rng, rules, 60)
 
 		// The least time of each phase, by its number of graphs.
 		const most = 5

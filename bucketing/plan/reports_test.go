@@ -225,9 +225,8 @@ func TestVLLMReports(t *testing.T) {
 		{"vllm 54933", 6, 2048, 6, decodes(5, 6), bucketing.Shape{}, []int{35, 42}},
 		{"vllm 46329", 6, 2048, 0, decodes(5, 6), decode(5, 0), []int{6}},
 		{"vllm 12920", 256, 2048, 0, decodes(9), bucketing.Shape{}, []int{9}},
-		{"vllm 40734", 256, 700, 0, bucketing.Usage{prefill(1, 700, 0): 1000}, prefill(1, 700, 0), []int{700}},
 		{"vllm 50488", 32, 2048, 16, decodes(32), decode(32, 0), []int{544}},
-		{"TensorRT-LLM 12895", 1024, 8192, 0, decodes(576), decode(576, 0), []int{576, 1024}},
+		{"TensorRT-LLM 12895", 1024, 8192, 0, decodes(576), decode(576, 0), []int{576}},
 	} {
 		rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: test.seqs, MaxNumBatchedTokens: test.tokens, SpeculativeTokens: test.speculative})
 		if test.hole != (bucketing.Shape{}) && rules.Lookup(rules.Default())(test.hole) >= 0 {
@@ -239,6 +238,16 @@ func TestVLLMReports(t *testing.T) {
 		illegal := slices.ContainsFunc(sizes, func(size int) bool { return size > test.tokens || size%(1+test.speculative) != 0 })
 		if missing || illegal || len(set) > len(rules.Default()) {
 			t.Errorf("%s: got %v, want it to hold %v", test.report, sizes, test.want)
+		}
+	}
+}
+
+func TestVLLM40734PrefillsPassTheDefaultCeilingOnlyIfAsked(t *testing.T) {
+	for ceiling, want := range map[int]int{0: 512, 700: 700} {
+		rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 700, MaxCaptureSize: ceiling})
+		set := mustPlan(t, rules, bucketing.Usage{prefill(1, 700, 0): 1000}, plan.Options{}).Buckets
+		if got := slices.Max(set.Sizes(bucketing.Prefill)); got != want {
+			t.Errorf("with the ceiling %d, the largest size is %d, want %d", ceiling, got, want)
 		}
 	}
 }
@@ -269,10 +278,18 @@ func TestVLLM16716TheBudgetUsesTheMeasuredCaptureTime(t *testing.T) {
 	}
 }
 
-func TestSGLang33483ABatchPastTheTopGraphGetsRoomAndAWarning(t *testing.T) {
-	rules := newRules(t, sglang.Name, bucketing.Limits{MaxNumSeqs: 4096, MaxNumBatchedTokens: 2048, MaxCaptureSize: 32})
+func TestSGLang33483ABatchPastTheTopGraphGetsOneAndAWarning(t *testing.T) {
+	limits := bucketing.Limits{MaxNumSeqs: 4096, MaxNumBatchedTokens: 2048}
+	own := slices.DeleteFunc(slices.Clone(newRules(t, sglang.Name, limits).Default()), func(bucket bucketing.Shape) bool {
+		return bucket.Batch > 32
+	})
+	rules, err := sglang.New(limits, bucketing.Defaults{OwnList: own})
+	if err != nil {
+		t.Fatal(err)
+	}
 	result := mustPlan(t, rules, decodes(20, 67, 103), plan.Options{})
-	if sizes := result.Buckets.Sizes(bucketing.Decode); slices.Max(sizes) < 2*103 || !strings.Contains(strings.Join(result.Warnings, "\n"), "record again") {
+	sizes := result.Buckets.Sizes(bucketing.Decode)
+	if slices.Max(sizes) != 103 || !strings.Contains(strings.Join(result.Warnings, "\n"), "record again") {
 		t.Errorf("got %v and %q", sizes, result.Warnings)
 	}
 }

@@ -1,120 +1,157 @@
 package plan
 
-import "slices"
+import (
+	"slices"
 
-// A point is a bucket on a plane.
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+// A point is a bucket on a plane, as indexes into its axes.
 type point struct {
-	x, y   int32
+	x, y   int
 	pinned bool
 }
 
-// A patch is the cells above (x0, y0) and up to (x1, y1).
-type patch struct{ x0, y0, x1, y1 int32 }
+// A layout is the buckets of one plane, in the engine's order of preference.
+type layout []point
 
-// A score is how the buckets of one plane do.
-type score struct {
-	millis    demand // the time of each scenario
-	footprint footprint
-	// faults is zero for safe buckets, and grows with how far from safe they are.
-	faults float64
+// layoutOf returns those of buckets that lie in the plane.
+func (g *plane) layoutOf(buckets bucketing.Set) layout {
+	var l layout
+	for _, bucket := range buckets {
+		if x, y, found := g.locate(bucket); found {
+			l = append(l, point{x: x, y: y, pinned: g.problem.pinned.Contains(bucket)})
+		}
+	}
+	slices.SortFunc(l, func(a, b point) int { return int(g.at(a.x, a.y).rank - g.at(b.x, b.y).rank) })
+	return l
 }
 
-// What faults weigh, on the scale of a bucket's relative excess over its allowed cost.
-const (
-	anyFault       = 0.05
-	structureFault = 0.5
-)
+func (g *plane) setOf(l layout) bucketing.Set {
+	buckets := make([]bucketing.Shape, len(l))
+	for i, b := range l {
+		buckets[i] = g.bucket(b.x, b.y)
+	}
+	return bucketing.NewSet(buckets...)
+}
 
-// sort puts points in the engine's order of preference. They are nearly in it already.
-func (p *plane) sort(points []point) {
-	for i := 1; i < len(points); i++ {
-		for j := i; j > 0 && p.at(points[j].x, points[j].y).rank < p.at(points[j-1].x, points[j-1].y).rank; j-- {
-			points[j], points[j-1] = points[j-1], points[j]
+// sort restores the order of a layout after a move. Insertion is quickest, as few points are out of place.
+func (g *plane) sort(l layout) {
+	for i := 1; i < len(l); i++ {
+		b := l[i]
+		rank := g.at(b.x, b.y).rank
+		j := i
+		for ; j > 0 && rank < g.at(l[j-1].x, l[j-1].y).rank; j-- {
+			l[j] = l[j-1]
 		}
+		l[j] = b
 	}
 }
 
-// score evaluates sorted points without visiting the cells. The cells that earlier buckets took
-// lie under a staircase; each bucket takes the few patches between that staircase and its own
-// corner, and running sums give their demand. It gives up once the faults exceed tolerated.
-func (p *plane) score(points []point, tolerated float64, s *score) {
-	*s = score{}
+// A rectangle is the cells above (x0, y0) and up to (x1, y1).
+type rectangle struct{ x0, y0, x1, y1 int }
+
+// needed is the number of cells in r that need a bucket.
+func (g *plane) needed(r rectangle) int32 {
+	return g.at(r.x1, r.y1).needed - g.at(r.x0, r.y1).needed - g.at(r.x1, r.y0).needed + g.at(r.x0, r.y0).needed
+}
+
+// A score is how a layout does.
+type score struct {
+	// value is by the objective that the plane is aimed at.
+	value, size float64
+	// breach is 0 for a safe layout. It grows with each ceiling that a bucket exceeds, in units of one
+	// graph. It is infinite if a shape has no bucket or the engine cannot use one.
+	breach float64
+}
+
+// score evaluates a layout without visiting the cells. The cells that earlier buckets took lie under a
+// staircase. Each bucket takes the few rectangles between that staircase and its own corner, and the
+// running sums give their weight. It gives up once the breach is over tolerated.
+func (g *plane) score(l layout, tolerated float64) score {
+	unusable := score{breach: unlimited}
+	var total score
 	var buffer [32]point
 	stairs := buffer[:0] // corners, with x rising and y falling
-	for n, b := range points {
-		c := p.at(b.x, b.y)
-		s.footprint.add(c.footprint)
+	for i, b := range l {
+		c := g.at(b.x, b.y)
+		total.size += c.size
+		total.value += c.charge
 
-		right := len(stairs) // the first corner at or past b.x
+		// right is the first corner at or past the bucket, and floor is its height.
+		right := len(stairs)
 		for right > 0 && stairs[right-1].x >= b.x {
 			right--
 		}
-		floor := int32(0)
+		floor := 0
 		if right < len(stairs) {
 			floor = stairs[right].y
 		}
-		if floor >= c.probe { // an earlier bucket would take its warmup step
-			s.faults += structureFault
-			continue
-		}
-		if b.y < p.fullY && (n+1 == len(points) || points[n+1].x != b.x) {
-			s.faults += structureFault
+		neverWarmed := floor >= int(c.warmupY)
+		endsRowEarly := b.y < g.fullY && (i+1 == len(l) || l[i+1].x != b.x)
+		if neverWarmed || endsRowEarly {
+			return unusable
 		}
 
-		left, x := right, b.x
-		for ; left > 0; left-- {
-			corner := stairs[left-1]
-			p.take(patch{corner.x, floor, x, b.y}, b, c.millis, s)
-			if corner.y >= b.y {
-				break
-			}
-			x, floor = corner.x, corner.y
+		// left walks down the corners that the bucket rises above, and which leave the staircase.
+		left := right
+		taken := rectangle{x1: b.x, y0: floor, y1: b.y}
+		for ; left > 0 && stairs[left-1].y < b.y; left-- {
+			taken.x0 = stairs[left-1].x
+			g.take(taken, b, &total)
+			taken.x1, taken.y0 = stairs[left-1].x, stairs[left-1].y
 		}
-		if left == 0 {
-			p.take(patch{0, floor, x, b.y}, b, c.millis, s)
+		taken.x0 = 0
+		if left > 0 {
+			taken.x0 = stairs[left-1].x
 		}
-		if s.faults > tolerated {
-			return
+		g.take(taken, b, &total)
+		if total.breach > tolerated {
+			return unusable
 		}
+
 		if left > 0 && stairs[left-1].y == b.y {
 			left--
 		}
 		if right < len(stairs) && stairs[right].x == b.x {
 			right++
 		}
-		stairs = slices.Replace(stairs, left, right, b)
+		if right == left+1 {
+			stairs[left] = b
+		} else {
+			stairs = slices.Replace(stairs, left, right, b)
+		}
 	}
 
-	x := int32(0)
-	for _, corner := range append(stairs, point{x: p.lastX()}) {
-		if cells := p.count(patch{x, corner.y, corner.x, p.lastY()}); cells > 0 {
-			s.faults += structureFault + float64(cells)/float64(len(p.cells))
+	x := 0
+	for _, corner := range append(stairs, point{x: g.xs.last()}) {
+		if g.needed(rectangle{x, corner.y, corner.x, g.ys.last()}) > 0 {
+			return unusable
 		}
 		x = corner.x
 	}
+	return total
 }
 
-// take runs a patch in the bucket b, which costs millis.
-func (p *plane) take(area patch, b point, millis float64, s *score) {
-	if p.count(area) == 0 {
+// take runs the cells of r in the bucket b.
+func (g *plane) take(r rectangle, b point, total *score) {
+	all, left, below, both := g.at(r.x1, r.y1), g.at(r.x0, r.y1), g.at(r.x1, r.y0), g.at(r.x0, r.y0)
+	total.value += g.at(b.x, b.y).time * (all.weight - left.weight - below.weight + both.weight)
+	if all.needed-left.needed-below.needed+both.needed == 0 {
 		return
 	}
-	all, left, down, both := &p.below[p.index(area.x1, area.y1)], &p.below[p.index(area.x0, area.y1)],
-		&p.below[p.index(area.x1, area.y0)], &p.below[p.index(area.x0, area.y0)]
-	for i := range s.millis {
-		s.millis[i] += millis * (all[i] - left[i] - down[i] + both[i])
-	}
-	first := p.at(area.x0+1, area.y0+1)
-	if first.plain && b.y > 1 {
-		s.faults += structureFault
-	}
-	if millis > first.allowed {
-		s.faults += anyFault + 1 - first.allowed/millis
+	if over := excessOver(g.measuresAt(b.x, b.y), g.ceilingsAt(r.x0+1, r.y0+1)); over > 0 {
+		total.breach += breachPrice + excessPrice*over
 	}
 }
 
-// count is the number of admissible cells in a patch.
-func (p *plane) count(area patch) int32 {
-	return p.admissible[p.index(area.x1, area.y1)] - p.admissible[p.index(area.x0, area.y1)] -
-		p.admissible[p.index(area.x1, area.y0)] + p.admissible[p.index(area.x0, area.y0)]
+// excessOver is the largest share by which a measure exceeds its ceiling, or 0 if none does.
+func excessOver(measures, ceilings []float64) float64 {
+	var worst float64
+	for i, measure := range measures {
+		if measure > ceilings[i] {
+			worst = max(worst, measure/ceilings[i]-1)
+		}
+	}
+	return worst
 }

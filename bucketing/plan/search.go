@@ -1,216 +1,215 @@
 package plan
 
 import (
+	"cmp"
+	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-// An objective rates a layout by its total score. Lower is better, and infinity is never chosen.
-type objective func(*score) float64
+// A candidate is a set that the search has found and forecast.
+type candidate struct {
+	buckets   bucketing.Set
+	footprint footprint
+	size      float64
+	forecast  forecast
+	// choices has its share of each part. It is nil for a set that did not come from the parts.
+	choices []choice
+	// value is its overall forecast, with the charge for the buckets that are not compiled yet.
+	value float64
+	// verified means that it has passed [bucketing.Assess].
+	verified bool
+}
 
-func faults(s *score) float64 { return s.faults }
-
-// A search changes layouts by seeded simulated annealing, so its results repeat.
+// A search holds the candidates for one plan.
 type search struct {
-	rng *rand.Rand
-	// undo holds the layers as they were before the change being tried.
-	undo    layout
-	touched []int
+	problem *problem
+	demand  *demand
+	parts   []part
+	// candidates are in order of size.
+	candidates []*candidate
+	// surveyed is the lowest price that the candidates reach, or 0 before the first survey.
+	surveyed float64
+	// ceiling is the most that a plan may take, besides any budget: as a rule, what the own list does.
+	ceiling footprint
+	// ownList is the engine's own list with its holes closed, once that has been needed.
+	ownList *candidate
 }
 
-func newSearch() *search { return &search{rng: rand.New(rand.NewPCG(1, 2))} }
-
-// edit returns layer i of l for changing, after noting how to undo that.
-func (s *search) edit(l layout, i int) *layer {
-	if !slices.Contains(s.touched, i) {
-		s.touched = append(s.touched, i)
-		s.undo = append(s.undo, make(layout, max(0, len(l)-len(s.undo)))...)
-		s.undo[i].points, s.undo[i].result = append(s.undo[i].points[:0], l[i].points...), l[i].result
+// newSearch surveys the space, from the smallest safe set to the largest that the options could want.
+func newSearch(p *problem) (*search, error) {
+	s := &search{problem: p, demand: newDemand(p), parts: partsOf(p), ceiling: p.ownFootprint}
+	if p.options.MaxPaddingPct > 0 {
+		s.ceiling = footprint{graphs: max(maxPlanned, p.options.MaxGraphs)}
 	}
-	return &l[i]
+	if s.parts != nil {
+		s.survey()
+	}
+	if len(s.candidates) == 0 && s.parts != nil && p.options.Align > 0 {
+		return nil, fmt.Errorf("%w runs every shape within %g times its cost on the default set, with query lengths "+
+			"on multiples of %d; allow more slowdown or a finer alignment",
+			ErrNoSafeSet, p.options.Criteria.MaxSlowdown, p.options.Align)
+	}
+	if len(s.candidates) > 0 && s.verify(s.candidates[0]) {
+		return s, nil
+	}
+
+	// The parts do not describe these rules, or leave no way to a safe set.
+	s.candidates = nil
+	if err := s.admitOwnList(); err != nil {
+		return nil, err
+	}
+	s.parts = []part{subset{p, s.ownList.buckets}}
+	s.surveyed = 0
+	s.surveyTo(lowestPrice)
+	return s, nil
 }
 
-// rate scores the edited layers. Faults beyond tolerated rate as infinity.
-func (s *search) rate(l layout, goal objective, tolerated float64) float64 {
-	for _, i := range s.touched {
-		if l[i].rescore(tolerated); l[i].result.faults > tolerated {
-			return math.Inf(1)
+// survey adds candidates along the curve, as far as the options are likely to want.
+func (s *search) survey() {
+	p := s.problem
+	if p.options.hasBudget() || p.options.MaxPaddingPct > 0 || !bucketing.CompilesMisses(p.rules) {
+		s.surveyTo(lowestPrice)
+	} else {
+		s.surveyTo(kneePrice * priceDecay)
+	}
+}
+
+// surveyTo adds candidates up to where a graph saves less than lowest, unless that was done before.
+func (s *search) surveyTo(lowest float64) {
+	if s.surveyed != 0 && s.surveyed <= lowest {
+		return
+	}
+	s.surveyed = lowest
+	p := s.problem
+	curve := survey(s.parts, newObjective(s.demand), lowest, float64(s.ceiling.graphs))
+
+	// Forecasts take time, so they thin out as sets grow. The last set that fits is always among them.
+	fits := func(i int) bool { return i < len(curve) && s.fits(p.footprint(curve[i].buckets())) }
+	var last float64
+	for i, each := range curve {
+		if i == 0 || fits(i) && (each.size >= last*curveGrowth || !fits(i+1)) {
+			s.add(each.buckets(), each.choices)
+			last = each.size
 		}
 	}
-	total := l.total()
-	return goal(&total)
 }
 
-func (s *search) keep() { s.touched = s.touched[:0] }
-
-func (s *search) revert(l layout) {
-	for _, i := range s.touched {
-		l[i].points, s.undo[i].points = s.undo[i].points, l[i].points
-		l[i].result = s.undo[i].result
+// survey combines the surveys of all parts. The curve is empty if a part has no safe choice.
+func survey(parts []part, o *objective, lowest, most float64) []combination {
+	offers := make([][]choice, len(parts))
+	for i, part := range parts {
+		offers[i] = part.survey(o, lowest, most)
 	}
-	s.keep()
+	return combine(offers)
 }
 
-// A schedule steers one run of annealing.
-type schedule struct {
-	steps int
-	// A change that is worse by heat is taken fairly often at first, and by the end hardly ever.
-	heat float64
-	// price, if set, lets the number of graphs vary, and is what n of them cost.
-	price func(n int) float64
-}
-
-// anneal walks through safe layouts from start, and offers each to found.
-func (s *search) anneal(start layout, goal objective, plan schedule, found frontier) {
-	l := start.clone()
-	value := goal(new(l.total()))
-	found.offer(l, value)
-	cooling := math.Pow(0.03, 1/float64(plan.steps))
-	for range plan.steps {
-		plan.heat *= cooling
-		bar := value + plan.heat*s.rng.ExpFloat64()
-		var legal bool
-		if plan.price != nil && s.rng.IntN(5) == 0 {
-			bar += plan.price(l.graphs())
-			legal = s.resize(l)
-			bar -= plan.price(l.graphs())
-		} else {
-			legal = s.change(l)
+// refine searches harder around one candidate, and adds what it finds of about that size.
+func (s *search) refine(near *candidate, o *objective) {
+	if near.choices == nil {
+		return
+	}
+	price := s.priceAt(near.size)
+	offers := make([][]choice, len(s.parts))
+	for i, part := range s.parts {
+		offers[i] = part.refine(o, near.choices[i], price)
+	}
+	for _, each := range combine(offers) {
+		if math.Abs(each.size-near.size) <= nearby {
+			s.add(each.buckets(), each.choices)
 		}
-		if legal {
-			if next := s.rate(l, goal, 0); next <= bar && !math.IsInf(next, 1) {
-				s.keep()
-				value = next
-				found.offer(l, value)
+	}
+}
+
+// priceAt is what one more graph saves at some size, by the slope of the curve around it.
+func (s *search) priceAt(size float64) float64 {
+	curve := s.curve()
+	i, _ := slices.BinarySearchFunc(curve, size, func(c *candidate, size float64) int { return cmp.Compare(c.size, size) })
+	from, to := curve[max(0, min(i, len(curve)-1)-2)], curve[min(len(curve)-1, i+2)]
+	if to.size == from.size {
+		return kneePrice
+	}
+	return max(lowestPrice, (from.value-to.value)/(to.size-from.size))
+}
+
+// curve lists the candidates that beat all others of their size or less.
+func (s *search) curve() []*candidate {
+	return improving(s.candidates, func(c *candidate) float64 { return c.value })
+}
+
+// evaluate forecasts the set that the engine loads from buckets.
+func (s *search) evaluate(buckets bucketing.Set) *candidate {
+	p := s.problem
+	loaded, _ := p.rules.Load(buckets)
+	c := &candidate{buckets: loaded, footprint: p.footprint(loaded), forecast: s.demand.forecast(loaded)}
+	c.size = p.size(c.footprint)
+	c.value = c.forecast.overall
+	for _, bucket := range loaded {
+		c.value += p.compileCharge(bucket)
+	}
+	return c
+}
+
+func (s *search) add(buckets bucketing.Set, choices []choice) *candidate {
+	c := s.evaluate(buckets)
+	c.choices = choices
+	s.candidates = append(s.candidates, c)
+	slices.SortStableFunc(s.candidates, func(a, b *candidate) int {
+		return cmp.Or(cmp.Compare(a.size, b.size), cmp.Compare(a.value, b.value))
+	})
+	return c
+}
+
+// admitOwnList makes a candidate of the engine's own list with its holes closed. That is the plan of
+// last resort, so from now on any plan may take as much as it does.
+func (s *search) admitOwnList() error {
+	if s.ownList != nil {
+		return nil
+	}
+	p := s.problem
+	closed, err := p.complete(p.rules.Default())
+	if err != nil {
+		return err
+	}
+	s.ownList = s.add(closed, nil)
+	if !s.ownList.footprint.within(s.ceiling) {
+		s.ceiling = s.ownList.footprint
+	}
+	return nil
+}
+
+func (s *search) fits(f footprint) bool {
+	return f.within(s.ceiling) && f.within(s.problem.options.budget())
+}
+
+// fitsAny reports whether some safe candidate fits.
+func (s *search) fitsAny() bool {
+	return s.smallestWith(func(*candidate) bool { return true }) != nil
+}
+
+// verify reports whether a candidate is safe. The parts find only safe sets, as far as they know the
+// engine's rules, but the verdict is not theirs to give.
+func (s *search) verify(c *candidate) bool {
+	c.verified = c.verified || s.problem.assess(c.buckets).Safe
+	return c.verified
+}
+
+// best returns the safe candidate that fits and has the lowest rating, the smaller of equals. It returns
+// nil if every rating is infinite.
+func (s *search) best(rating func(*candidate) float64) *candidate {
+	for {
+		var best *candidate
+		lowest := unlimited
+		for _, c := range s.candidates {
+			if s.fits(c.footprint) && rating(c) < lowest {
+				best, lowest = c, rating(c)
 			}
 		}
-		s.revert(l)
-	}
-}
-
-// polish anneals a layout without changing its number of graphs, and returns the best it saw.
-func (s *search) polish(start layout, goal objective, heat float64, steps int) layout {
-	found := frontier{}
-	s.anneal(start, goal, schedule{steps: steps, heat: heat}, found)
-	return found[start.graphs()].layout
-}
-
-// repair changes l until it has no faults, and reports whether it got there within steps.
-func (s *search) repair(l layout, steps int) bool {
-	const heat = 0.02
-	now := l.total().faults
-	for ; steps > 0 && now > 0 && l.graphs() > 0; steps-- {
-		if s.change(l) {
-			tolerated := now + heat*s.rng.ExpFloat64()
-			if next := s.rate(l, faults, tolerated); next <= tolerated {
-				now = next
-				s.keep()
-			}
+		if best == nil || s.verify(best) {
+			return best
 		}
-		s.revert(l)
+		s.candidates = slices.DeleteFunc(s.candidates, func(c *candidate) bool { return c == best })
 	}
-	return now == 0
-}
-
-// grow adds the best of tries random buckets to a safe layout, if any of them is an improvement.
-func (s *search) grow(start layout, goal objective, tries int) (layout, bool) {
-	l, best := start.clone(), start
-	total := l.total()
-	lowest := goal(&total)
-	for range tries {
-		if s.insert(l) {
-			if next := s.rate(l, goal, 0); next < lowest {
-				lowest, best = next, l.clone()
-			}
-		}
-		s.revert(l)
-	}
-	return best, best.graphs() > start.graphs()
-}
-
-// branch grows a layout through a new row, for an engine on which a row is safe only
-// with its whole ladder. It copies a row to a lower x, and then drops the buckets that are missed least.
-func (s *search) branch(start layout, goal objective) (layout, bool) {
-	l := start.clone()
-	i := slices.IndexFunc(l, func(each layer) bool { return each.fullY > 0 })
-	if i < 0 {
-		return start, false
-	}
-	from := l[i].points[s.rng.IntN(len(l[i].points))].x
-	x := 1 + s.rng.Int32N(from)
-	for _, b := range start[i].points {
-		if b.x == from && l[i].at(x, b.y).legal {
-			l[i].points = append(l[i].points, point{x: x, y: b.y})
-		}
-	}
-	l[i].rescore(0)
-	safe := func(total *score) float64 {
-		if total.faults > 0 {
-			return math.Inf(1)
-		}
-		return goal(total)
-	}
-	if l[i].result.faults > 0 {
-		return start, false
-	}
-	for fewer := true; fewer && l.graphs() > start.graphs()+1; {
-		l, fewer = s.shrink(l, safe)
-	}
-	return l, true
-}
-
-// shrink removes the unpinned bucket that goal misses least.
-func (s *search) shrink(start layout, goal objective) (layout, bool) {
-	l, best := start.clone(), start
-	lowest := math.Inf(1)
-	for i := range start {
-		for j, b := range start[i].points {
-			if b.pinned {
-				continue
-			}
-			layer := s.edit(l, i)
-			layer.points = slices.Delete(layer.points, j, j+1)
-			if next := s.rate(l, goal, math.Inf(1)); next < lowest {
-				lowest, best = next, l.clone()
-			}
-			s.revert(l)
-		}
-	}
-	return best, best.graphs() < start.graphs()
-}
-
-// settle lowers each unpinned bucket for as long as that does no harm, so that none is larger
-// than its job needs.
-func (s *search) settle(start layout, goal objective) layout {
-	l := start.clone()
-	total := l.total()
-	now := goal(&total)
-	lowered := func(i, j int, dx, dy int32) bool {
-		layer := s.edit(l, i)
-		defer s.revert(l)
-		b := &layer.points[j]
-		b.x, b.y = b.x-dx, b.y-dy
-		if b.pinned || !layer.at(b.x, b.y).legal {
-			return false
-		}
-		next := s.rate(l, goal, 0)
-		if next > now {
-			return false
-		}
-		now = next
-		s.keep()
-		return true
-	}
-	for moved := true; moved; {
-		moved = false
-		for i := range l {
-			for j := range l[i].points {
-				for lowered(i, j, 0, 1) || lowered(i, j, 1, 0) {
-					moved = true
-				}
-			}
-		}
-	}
-	return l
 }

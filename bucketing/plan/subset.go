@@ -1,0 +1,85 @@
+package plan
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/bucketwarm/bucketwarm/bucketing"
+)
+
+// A subset is the one part of rules whose lookup the planner cannot see into. It starts from a safe
+// set and drops buckets, asking the rules each time, so its sets are safe but not the smallest.
+type subset struct {
+	problem *problem
+	safe    bucketing.Set
+}
+
+// survey drops the buckets that draw the least traffic first.
+func (s subset) survey(o *objective, _, _ float64) []choice {
+	p := s.problem
+	router := bucketing.NewRouter(p.rules, s.safe)
+	traffic := map[bucketing.Shape]float64{}
+	for step := range o.steps {
+		traffic[router.Route(step.shape).Bucket] += step.weight
+	}
+	optional := s.safe.Without(p.pinned)
+	slices.SortStableFunc(optional, func(a, b bucketing.Shape) int { return cmp.Compare(traffic[a], traffic[b]) })
+
+	set := s.safe
+	choices := []choice{s.choice(o, set)}
+	for _, bucket := range optional[:min(len(optional), maxPlanned)] {
+		fewer, _ := p.rules.Load(set.Without(bucketing.Set{bucket}))
+		if len(fewer) < len(set) && p.assess(fewer).Safe {
+			set = fewer
+			choices = append(choices, s.choice(o, set))
+		}
+	}
+	return choices
+}
+
+func (s subset) choice(o *objective, set bucketing.Set) choice {
+	p := s.problem
+	return choice{set, p.size(p.footprint(set)), o.demand.forecast(set).overall}
+}
+
+func (subset) refine(_ *objective, near choice, _ float64) []choice { return []choice{near} }
+
+// borrow adds buckets to set until it is safe: those of the own list and, where that has none, those
+// that the engine would compile. It fails if one of them does not help.
+func (p *problem) borrow(set bucketing.Set) (bucketing.Set, error) {
+	set, _ = p.rules.Load(set.Union(bucketing.TraitsOf(p.rules).Pinned))
+	for {
+		assessment := p.assess(set)
+		if assessment.Safe {
+			return set, nil
+		}
+		var wanting []bucketing.Shape
+		for _, gap := range assessment.Uncovered {
+			wanting = append(wanting, gap.Largest())
+		}
+		if assessment.WorstSlowdown > p.options.Criteria.MaxSlowdown {
+			wanting = append(wanting, assessment.Slowest)
+		}
+		lookup := p.rules.Lookup(set)
+		for _, shape := range slices.Backward(p.outliers) {
+			if lookup(shape) < 0 {
+				wanting = append(wanting, shape)
+				break
+			}
+		}
+
+		var borrowed []bucketing.Shape
+		for _, shape := range wanting {
+			borrowed = append(borrowed, p.own.Route(shape).Bucket)
+		}
+		larger, _ := p.rules.Load(set.Union(borrowed))
+		if len(larger) == len(set) {
+			// What is left is a problem with some bucket, which the rest of the own list may cure.
+			larger, _ = p.rules.Load(set.Union(p.rules.Default()))
+		}
+		if len(larger) == len(set) {
+			return nil, noSafeSet(assessment)
+		}
+		set = larger
+	}
+}
