@@ -41,22 +41,23 @@ func (s Settings) costs(subject Subject, peer Inputs) (judging, planning *bucket
 	}
 	// Times that are too few to fit still give the cost that holds for every plausible device.
 	fitted := costfit.FromTimes(subject.times(), blockSize)
-	reference := bucketing.ReferenceCost(blockSize)
-	measured := len(fitted.Measured) > 0
-	if measured || stored == nil {
-		planning = withWarmupOf(fitted, stored)
-	} else {
+	measured := basisOf(fitted) == Measured
+	planning = withWarmupOf(fitted, stored)
+	if stored != nil && !measured {
 		planning = withWarmupOf(stored, fitted)
 	}
 
-	// A file that bucketwarm made safe, and that states no cost, was made by the reference cost.
+	// The first release stored no cost in the files that it made safe: it used the reference cost.
+	reference := bucketing.ReferenceCost(blockSize)
 	switch {
-	case stored != nil:
+	case subject.File.Planned:
+		judging = cmp.Or(stored, reference)
+	case stored != nil && basisOf(stored) != Unmeasured:
 		judging = stored
-	case subject.File.Planned, subject.File.ForSafety != nil && !measured:
+	case stored == nil && subject.File.ForSafety != nil && !measured:
 		judging = reference
 	default:
-		judging = fitted
+		judging = planning
 	}
 	return withWarmupOf(judging, fitted), planning, nil
 }

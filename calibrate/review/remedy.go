@@ -1,6 +1,7 @@
 package review
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -21,19 +22,28 @@ type Remedy struct {
 // It writes a new file, since the old one may be a person's own.
 func (s Subject) Remedy() Remedy {
 	remedy := Remedy{Advice: "Plan a safe one from its traffic:"}
-	words := []string{"bucketwarm", "plan", quote(s.UsagePath)}
+	input := s.UsagePath
 	stated := s.Recording.Origin
-	if s.UsagePath == "" || s.Usage().Steps() == 0 {
+	statedBound := bucketing.DefaultMaxSlowdown
+	switch {
+	case s.UsagePath == "" || s.Usage().Steps() == 0:
 		remedy.Advice = "Plan a safe one from a usage table or a trace of its traffic:"
-		words[2] = "TRAFFIC"
+		input = "TRAFFIC"
 		stated = configfiles.Origin{}
+	case s.FilePath != "" && s.UsagePath == configfiles.UsagePath(s.FilePath):
+		input = s.FilePath
+		stated = combine(s.File.Origin, s.Recording.Origin)
+		statedBound = s.File.Criteria.For(s.Rules).MaxSlowdown
 	}
-	words = append(words, originFlags(s.Origin, stated)...)
-	if s.costPath != "" {
-		words = append(words, "--cost", quote(s.costPath))
+
+	wanted := s.Origin
+	wanted.EngineVersion = cmp.Or(s.settings.Origin.EngineVersion, s.File.EngineVersion)
+	words := append([]string{"bucketwarm", "plan", quote(input)}, originFlags(wanted, stated)...)
+	if s.settings.CostPath != "" {
+		words = append(words, "--cost", quote(s.settings.CostPath))
 	}
-	if bound := s.Criteria.MaxSlowdown; bound != bucketing.DefaultMaxSlowdown {
-		words = append(words, fmt.Sprintf("--max-slowdown %g", bound))
+	if s.Criteria.MaxSlowdown != statedBound {
+		words = append(words, fmt.Sprintf("--max-slowdown %g", s.Criteria.MaxSlowdown))
 	}
 	remedy.Command = strings.Join(append(words, "-o", "safe.yaml"), " ")
 	return remedy

@@ -11,8 +11,9 @@
 // first that was reported under those limits. If there is none, it is an estimate.
 //
 // The cost and the bound come from the settings, then the bucket file, then the times in the usage
-// table. With none of these, a set must hold for every plausible device. A new plan differs in one
-// way: recorded times come before the cost of the file that it replaces.
+// table. With none of these, a set must hold for every plausible device. Recorded times
+// come before the file's cost in two cases: for a new plan, and where a file that is not a plan has
+// only an unmeasured cost.
 package review
 
 import (
@@ -57,7 +58,7 @@ type Subject struct {
 	// Notes say what had to be assumed, and Warnings where the inputs disagree.
 	Notes, Warnings []string
 
-	costPath string // of the Settings
+	settings Settings
 }
 
 // Open is [Read] and then [Settings.Resolve].
@@ -76,7 +77,7 @@ func (s Settings) Resolve(inputs Inputs) (Subject, error) { return s.resolve(inp
 
 // resolve takes what the bucket file does not state from peer, a file that it is compared with.
 func (s Settings) resolve(inputs, peer Inputs) (Subject, error) {
-	subject := Subject{Inputs: inputs, costPath: s.CostPath}
+	subject := Subject{Inputs: inputs, settings: s}
 	subject.Warnings = slices.Concat(inputs.File.Warnings, inputs.Recording.Warnings)
 	if err := s.resolveRules(&subject, peer); err != nil {
 		return Subject{}, err
@@ -101,4 +102,3 @@ func (s Settings) resolve(inputs, peer Inputs) (Subject, error) {
 	}
 	return subject, nil
 }
-

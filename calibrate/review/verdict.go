@@ -25,6 +25,18 @@ type Verdict struct {
 	Cost        string  `json:"cost_model"`
 	CostBasis   Basis   `json:"cost_basis"`
 	MaxSlowdown float64 `json:"max_slowdown"`
+
+	// Remeasured is nil unless the usage has step times that the file's cost does not rest on.
+	Remeasured *Remeasured `json:"by_recorded_times,omitzero"`
+}
+
+// Remeasured is how a set fares by the times in its usage. It does not change the verdict, but shows
+// when it is time to plan again.
+type Remeasured struct {
+	Safe          bool    `json:"safe"`
+	WorstSlowdown float64 `json:"worst_slowdown"`
+	PaddingPct    float64 `json:"padding_pct"`
+	LatencyPct    float64 `json:"forecast_latency_pct"`
 }
 
 // Basis says how much of a cost is known.
@@ -64,8 +76,22 @@ func (s Subject) Assess() Verdict {
 	}
 	if verdict.HasTraffic() {
 		verdict.LatencyPct = new(plan.Forecast(s.Rules, usage, s.Criteria, s.File.Buckets, s.Rules.Default()))
+		verdict.Remeasured = s.remeasure()
 	}
 	return verdict
+}
+
+func (s Subject) remeasure() *Remeasured {
+	if slices.Equal(s.PlanCriteria.Cost.Measured, s.Criteria.Cost.Measured) {
+		return nil
+	}
+	assessment := bucketing.Assess(s.Rules, s.File.Buckets, s.Usage(), s.PlanCriteria)
+	return &Remeasured{
+		Safe:          assessment.Safe,
+		WorstSlowdown: assessment.WorstSlowdown,
+		PaddingPct:    assessment.PaddingPct,
+		LatencyPct:    plan.Forecast(s.Rules, s.Usage(), s.PlanCriteria, s.File.Buckets, s.Rules.Default()),
+	}
 }
 
 // HasTraffic reports whether the set was judged on any step. If not, its padding is unknown.
@@ -79,6 +105,11 @@ func (v Verdict) Grounds() []string {
 		grounds = append(grounds, "Step times were measured. Where no step ran, the bound is held against every plausible cost.")
 	case Unmeasured:
 		grounds = append(grounds, "No step times were measured, so the bound is held against every plausible cost.")
+	}
+	if since := v.Remeasured; since != nil {
+		grounds = append(grounds, fmt.Sprintf(
+			"By the times recorded since, padding is %.1f%%, latency %+.1f%% and the worst slowdown %.2fx.",
+			since.PaddingPct, since.LatencyPct, since.WorstSlowdown))
 	}
 	if v.Estimate != "" {
 		grounds = append(grounds, fmt.Sprintf("The default set is an estimate for %s %s: the engine has not reported its own "+

@@ -1,18 +1,9 @@
-// Package report draws bucket sets and benchmark runs as one HTML file that needs no network and
-// runs no script.
 package report
 
 import (
 	_ "embed"
-	"fmt"
 	"html/template"
 	"io"
-	"math"
-	"strconv"
-	"strings"
-
-	"golang.org/x/text/language"
-	"golang.org/x/text/message"
 )
 
 var (
@@ -27,34 +18,87 @@ type page struct {
 	Kind, Title string
 	Facts       []fact
 	Sections    []section
-	Style       template.CSS
+}
+
+// Style serves the template.
+func (page) Style() template.CSS { return styleSheet }
+
+func (p page) write(w io.Writer) error {
+	// The template is parsed here and not at start-up, which every command would pay for.
+	layout, err := template.New("page").Parse(pageSource)
+	if err != nil {
+		return err
+	}
+	return layout.Execute(w, p)
 }
 
 type fact struct{ Name, Value string }
 
+// section is a part of the page. Its fields are in the order in which they appear, and any may be
+// left out.
 type section struct {
 	Title, Intro string
+	Answer       *answer
 	Warnings     []string
 	Tiles        []tile
+	Footnotes    []string
 	Cards        []card
 }
 
-// tile is one headline figure. Tone is "good", "bad" or empty; the words always say it too.
-type tile struct{ Label, Before, Value, Note, Tone string }
+// tone colours a figure or an answer. The words always say the same.
+type tone string
+
+const (
+	neutral tone = ""
+	good    tone = "good"
+	caution tone = "caution"
+	bad     tone = "bad"
+	absent  tone = "absent" // the figure is unknown
+)
+
+// answer is what a reader should know if they read nothing else.
+type answer struct {
+	Tone     tone
+	Headline string
+	Reasons  []string
+	// Advice says what to do, and Command is a line to run for that.
+	Advice, Command string
+}
+
+// tile is one headline figure. Before is set in a comparison.
+type tile struct {
+	Label, Before, Value, Note string
+	Tone                       tone
+}
+
+// newTile shows a figure of one thing, or of two as before and after.
+func newTile[T any](label string, things []T, value func(T) string) tile {
+	t := tile{Label: label, Value: value(things[len(things)-1])}
+	if len(things) == 2 {
+		t.Before = value(things[0])
+	}
+	if t.Value == unknown {
+		t.Tone = absent
+	}
+	return t
+}
 
 // card holds a chart, a table or neither.
 type card struct {
 	Title, Note string
 	Wide        bool
 	Chart       *chart
-	Table       *grid
+	Table       *table
 }
 
-// grid is a table. Its first column is text and the others are figures, unless Prose is set.
-type grid struct {
+// table has text in its first column and figures in the others, unless it is all Prose.
+type table struct {
 	Head  []string
 	Rows  []row
 	Prose bool
+	// Folded are further rows, which the reader can open. Omitted counts any beyond those.
+	Folded  *table
+	Omitted int
 }
 
 // row ends in a bar if BarPct is above 0.
@@ -63,69 +107,23 @@ type row struct {
 	BarPct float64
 }
 
-func (g *grid) add(cells ...string) { g.Rows = append(g.Rows, row{Cells: cells}) }
+func (t *table) add(cells ...string) { t.Rows = append(t.Rows, row{Cells: cells}) }
 
-// cut keeps the first rows of g, and says how many it left out.
-func (g *grid) cut(most int) *grid {
-	if more := len(g.Rows) - most; more > 0 {
-		g.Rows = g.Rows[:most]
-		g.add(append([]string{"and " + whole(more) + " more"}, make([]string, len(g.Head)-1)...)...)
-	}
-	return g
-}
+const (
+	// openRows is the most rows of a list that a reader is asked to take in at once.
+	openRows = 10
+	// foldedRows keeps the page small enough for a browser, whatever the size of a set.
+	foldedRows = 5000
+)
 
-// Write renders the report on up to two sets and up to two runs; with two, the first is "before".
-// The same input gives the same bytes.
-func Write(w io.Writer, sets []Set, runs []Run) error {
-	if len(sets) > 2 || len(runs) > 2 || len(sets)+len(runs) == 0 {
-		return fmt.Errorf("got %d bucket files and %d runs: a report takes one or two of either or both", len(sets), len(runs))
+// fold leaves the first rows of t open, and folds the rest.
+func (t *table) fold() *table {
+	if len(t.Rows) <= openRows {
+		return t
 	}
-	p := page{Style: styleSheet}
-	if len(sets) > 0 {
-		p.addSets(sets)
-	}
-	if len(runs) > 0 {
-		p.addRuns(runs)
-	}
-	layout, err := template.New("page").Parse(pageSource) // not at start-up, which every command pays for
-	if err != nil {
-		return err
-	}
-	return layout.Execute(w, p)
-}
-
-func whole[N int | int64](n N) string { return message.NewPrinter(language.English).Sprintf("%d", n) }
-
-func percent(pct float64) string { return fmt.Sprintf("%.1f%%", pct) }
-
-func share(part, all float64) float64 {
-	if all == 0 {
-		return 0
-	}
-	return 100 * part / all
-}
-
-// figure gives x with three significant digits or more, and no exponent.
-func figure(x float64) string {
-	if x == 0 || x >= 100 {
-		return whole(int64(math.Round(x)))
-	}
-	text := strconv.FormatFloat(x, 'f', max(1, 2-int(math.Floor(math.Log10(math.Abs(x))))), 64)
-	return strings.TrimSuffix(strings.TrimRight(text, "0"), ".")
-}
-
-// compact gives a round count in the room of a tick.
-func compact(x float64) string {
-	unit := 0
-	for ; x >= 1000 && unit < 4; unit++ {
-		x /= 1000
-	}
-	return figure(x) + []string{"", "k", "M", "G", "T"}[unit]
-}
-
-func millis(ms float64) string {
-	if ms >= 1000 {
-		return figure(ms/1000) + " s"
-	}
-	return figure(ms) + " ms"
+	rest := t.Rows[openRows:]
+	kept := min(len(rest), foldedRows)
+	t.Folded = &table{Head: t.Head, Prose: t.Prose, Rows: rest[:kept], Omitted: len(rest) - kept}
+	t.Rows = t.Rows[:openRows]
+	return t
 }

@@ -18,8 +18,8 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
@@ -33,17 +33,29 @@ var (
 
 // newSet has the default set if it is given no buckets.
 func newSet(t testing.TB, engine string, limits bucketing.Limits, usage bucketing.Usage, buckets ...bucketing.Shape) Set {
-	rules, err := known.NewRules(engine, limits, bucketing.Defaults{})
+	t.Helper()
+	cost := bucketing.ReferenceCost(limits.BlockSize)
+	cost.Name = hostile
+	origin := configfiles.Origin{Engine: engine, Model: hostile, Limits: limits}
+	return resolve(t, review.Inputs{
+		File:      configfiles.File{Origin: origin, Buckets: buckets, Criteria: bucketing.Criteria{Cost: cost}},
+		FilePath:  "private/folder/buckets.yaml",
+		Recording: configfiles.Recording{Usage: usage},
+		UsagePath: "private/folder/day.usage.csv",
+	})
+}
+
+func resolve(t testing.TB, inputs review.Inputs) Set {
+	t.Helper()
+	subject, err := review.Settings{}.Resolve(inputs)
 	if err != nil {
 		t.Fatal(err)
 	}
-	if buckets == nil {
-		buckets = rules.Default()
+	subject.File.Buckets = bucketing.NewSet(subject.File.Buckets...)
+	if inputs.File.Buckets == nil {
+		subject.File.Buckets = subject.Rules.Default()
 	}
-	cost := bucketing.ReferenceCost(limits.BlockSize)
-	cost.Name = hostile
-	file := configfiles.File{Origin: configfiles.Origin{Model: hostile}, Buckets: bucketing.NewSet(buckets...)}
-	return Set{hostile, file, rules, cost, usage}
+	return Set{Name: hostile, Subject: subject}
 }
 
 func newRun(requests int, slowdown time.Duration) Run {
@@ -89,11 +101,13 @@ func TestPageStatesTheMeasures(t *testing.T) {
 	wantText(t, comparison(t),
 		"Graphs to warm 4 → 3",
 		"Steps without a bucket 0 → 10 of 100 recorded",
-		"Unsafe some shapes have no bucket",
+		"Unsafe Some shapes have no bucket. 10 recorded steps would wait for a compile.",
+		"bucketwarm plan day.usage.csv --engine vllm-gaudi --max-num-seqs 8",
 		// 10 steps of 0.053 ms × 128 more tokens and 2.6e-6 ms × (256² - 128²) more pairs
 		"(prefill, 1, 256) 10 69.1 ms 100.0%",
 		"2 removed the busiest first bucket steps of all steps (prefill, 1, 512) 10 10.0% (decode, 8, 32) 10 10.0%",
-		"recorded steps 5-8 1 5-32 10",
+		"10 decode steps without a bucket the busiest first batch size blocks recorded steps 8 32 10",
+		"recorded steps 5-8 5-32 10",
 		"(decode, 8, 4) dropped it has fewer blocks than sequences",
 		"Mean time to first token 19.5 ms → 58.5 ms 3× as much",
 		"Inter-token latency, P99 8 ms 8 ms",
@@ -111,7 +125,7 @@ func TestEveryKindOfInputDraws(t *testing.T) {
 		sets []Set
 		runs []Run
 	}{
-		"There is no usage to draw":           {sets: []Set{newSet(t, "builtin", tiny, nil)}},
+		"No steps have been recorded":         {sets: []Set{newSet(t, "builtin", tiny, nil)}},
 		"Prefill of several prompts":          {sets: []Set{newSet(t, gaudi.Name, batched, usage)}},
 		"tokens in the step":                  {sets: []Set{newSet(t, "vllm", small, usage)}},
 		"requests in the step":                {sets: []Set{newSet(t, gaudi.Name, small, usage), newSet(t, "sglang", small, usage)}},
@@ -121,7 +135,7 @@ func TestEveryKindOfInputDraws(t *testing.T) {
 	} {
 		html := render(t, c.sets, c.runs)
 		wantText(t, html, want)
-		if bad := regexp.MustCompile(`NaN|Inf|ZgotmplZ|%!|<script|<img|<link|https?:`).FindString(html); bad != "" {
+		if bad := regexp.MustCompile(`private/|NaN|Inf|ZgotmplZ|%!|<script|<img|<link|https?:`).FindString(html); bad != "" {
 			t.Errorf("the page with %q holds %q", want, bad)
 		}
 		if html != render(t, c.sets, c.runs) {
@@ -133,9 +147,9 @@ func TestEveryKindOfInputDraws(t *testing.T) {
 func TestHeatLiesUnderItsBucket(t *testing.T) {
 	set := judge(newSet(t, gaudi.Name, small, bucketing.Usage{decode(4, 16): 5}, decode(4, 16)))
 	m, _ := newHeatMap(viewsOf(set.Rules)[1], []judged{set})
-	c := m.draw(set, nil, key{})
+	c := m.card("", set, nil, key{}).Chart
 	var cell path
-	cell.box(m.x.at(15), m.y.at(3), c.Marks[0].X, c.Marks[0].Y)
+	cell.box(box{left: m.x.at(15), bottom: m.y.at(3), right: c.Marks[0].X, top: c.Marks[0].Y})
 	if !slices.ContainsFunc(c.Paths, func(p *path) bool { return strings.HasPrefix(p.Class, "heat") && p.D() == cell.D() }) {
 		t.Errorf("no heat at %s", cell.D())
 	}
