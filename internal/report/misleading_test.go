@@ -11,6 +11,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
@@ -47,18 +48,20 @@ func TestStepsWithoutAGraphAreMarkedListedAndCounted(t *testing.T) {
 func TestAPlanIsJudgedByItsOwnCriteria(t *testing.T) {
 	flat := []bucketing.Term{{Feature: bucketing.Fixed, Rate: 1}}
 	cost := &bucketing.CostModel{Name: "flat", Step: bucketing.Formula{Prefill: flat, Decode: flat}}
-	file := configfiles.File{
-		Origin:  configfiles.Origin{Engine: gaudi.Name, Limits: small},
-		Buckets: bucketing.NewSet(prefill(1, 512, 4), decode(8, 32)),
-		Planned: true,
+	traffic := newSet(t, gaudi.Name, small, bucketing.Usage{decode(3, 7): 10})
+	traffic.PlanCriteria.Cost = cost
+	planned, err := traffic.Plan(plan.Options{})
+	if err != nil {
+		t.Fatal(err)
 	}
-	byReference := resolve(t, review.Inputs{File: file})
-	file.Criteria.Cost = cost
+	file := planned.Subject.File
 	byFlat := resolve(t, review.Inputs{File: file})
+	file.Criteria = bucketing.Criteria{}
+	byReference := resolve(t, review.Inputs{File: file})
 
 	wantText(t, render(t, []Set{byReference}, nil), "Unsafe", "bucketwarm plan TRAFFIC --engine vllm-gaudi")
 	wantText(t, render(t, []Set{byReference, byFlat}, nil),
-		"Safe, with 2 graphs", "→ 1.00×", "Cost model: flat", "judged by its own cost model")
+		fmt.Sprintf("Safe, with %d graphs", len(file.Buckets)), "→ 1.00×", "Cost model: flat", "judged by its own cost model")
 }
 
 func TestEveryChangedBucketIsListed(t *testing.T) {
