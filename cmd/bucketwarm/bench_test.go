@@ -23,6 +23,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/bench"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
@@ -157,7 +158,7 @@ func BenchmarkOpenStreams(b *testing.B) {
 		fmt.Fprint(w, `data: {"choices":[{"text":"","finish_reason":"length"}]}`+"\n\ndata: [DONE]\n\n")
 	}))
 	defer server.Close()
-	defer debug.SetGCPercent(debug.SetGCPercent(benchGCPercent)) // the server shares the cores
+	defer debug.SetGCPercent(debug.SetGCPercent(bench.GCPercent)) // the server shares the cores
 	for _, streams := range []int{200, 2000} {
 		b.Run(fmt.Sprint(streams), func(b *testing.B) {
 			line := fmt.Sprintf("bench --json --url %s --requests %d --request-rate %d --random-input-len 1000 --random-output-len %d", server.URL, streams, streams/2, tokens)

@@ -2,6 +2,7 @@ package place
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 )
@@ -18,6 +19,35 @@ type Cluster struct {
 	LinkRate, NetworkRate float64
 }
 
+// UsualCluster is one node of eight accelerators with 80 GiB each, which are linked at 300 GB a
+// second, and have 100 Gbit a second each to other nodes.
+func UsualCluster() Cluster {
+	return Cluster{
+		Nodes:          1,
+		DevicesPerNode: 8,
+		DeviceBytes:    80 << 30,
+		Utilization:    0.9,
+		ReservedBytes:  2 << 30,
+		LinkRate:       300e9,
+		NetworkRate:    12.5e9,
+	}
+}
+
+func (c Cluster) validate() error {
+	// NaN fails both of these.
+	hasSizes := min(c.DeviceBytes, c.LinkRate, c.NetworkRate) > 0
+	isShare := c.Utilization > 0 && c.Utilization <= 1
+	switch {
+	case c.Nodes < 1 || c.Nodes > 4096 || c.DevicesPerNode < 1 || c.DevicesPerNode > 128:
+		return fmt.Errorf("%d nodes of %d devices: want 1 to 4096 nodes of 1 to 128", c.Nodes, c.DevicesPerNode)
+	case !hasSizes:
+		return errors.New("device memory and link rates must be above 0")
+	case !isShare:
+		return fmt.Errorf("memory utilization is %g: want a share above 0, up to 1", c.Utilization)
+	}
+	return nil
+}
+
 // Parallel is how one instance is spread over devices.
 type Parallel struct {
 	Tensor   int `json:"tensor_parallel"`
@@ -32,6 +62,12 @@ type Placement struct {
 	Apart   bool     `json:"apart"`
 	Prefill Parallel `json:"prefill"`
 	Decode  Parallel `json:"decode"` // the same instance as Prefill unless Apart
+}
+
+func together(instance Parallel) Placement { return Placement{Prefill: instance, Decode: instance} }
+
+func apart(prefill, decode Parallel) Placement {
+	return Placement{Apart: true, Prefill: prefill, Decode: decode}
 }
 
 // Devices is the number that one replica takes.
@@ -51,75 +87,72 @@ func (p Placement) String() string {
 
 // kvTokens is the size of an instance's cache. It is negative if the weights do not fit.
 func (c Cluster) kvTokens(m Model, p Parallel) int {
-	free := c.DeviceBytes*c.Utilization - c.ReservedBytes - m.WeightBytes/float64(p.devices())
-	return int(max(-1, min(1<<40, free/m.kvShare(p))))
-}
-
-// kvShare is the bytes of one token that each device holds. Beyond a rank for each KV head, ranks
-// hold copies.
-func (m Model) kvShare(p Parallel) float64 {
-	return m.KVBytesPerToken / float64(min(p.Tensor, m.KVHeads)*p.Pipeline)
+	const beyondAnyCache = 1 << 40 // keeps absurd sizes within an int
+	freeBytes := c.DeviceBytes*c.Utilization - c.ReservedBytes - m.WeightBytes/float64(p.devices())
+	return int(max(-1, min(beyondAnyCache, freeBytes/m.kvShare(p))))
 }
 
 // candidates lists the placements that the model can be split into and the cluster has devices
-// for, those with the fewest devices first. The ranks of a stage always share a node.
+// for, those with the fewest devices first.
 func (c Cluster) candidates(m Model, maxPipeline int) []Placement {
-	var instances []Parallel
-	for tensor := 1; tensor <= c.DevicesPerNode; tensor++ {
-		if m.Heads%tensor != 0 || m.KVHeads%tensor != 0 && tensor%m.KVHeads != 0 {
-			continue
-		}
-		for pipeline := 1; pipeline <= min(maxPipeline, m.Layers); pipeline++ {
-			if m.Layers%pipeline == 0 {
-				instances = append(instances, Parallel{tensor, pipeline})
-			}
-		}
-	}
-	var all []Placement
+	instances := m.splits(c.DevicesPerNode, maxPipeline) // the ranks of a stage always share a node
+	var placements []Placement
 	for _, prefill := range instances {
-		all = append(all, Placement{false, prefill, prefill})
+		placements = append(placements, together(prefill))
 		for _, decode := range instances {
-			all = append(all, Placement{true, prefill, decode})
+			placements = append(placements, apart(prefill, decode))
 		}
 	}
-	all = slices.DeleteFunc(all, func(p Placement) bool {
+	placements = slices.DeleteFunc(placements, func(p Placement) bool {
 		replicas, _ := c.pack(p)
 		return replicas == 0
 	})
-	slices.SortStableFunc(all, func(a, b Placement) int { return cmp.Compare(a.Devices(), b.Devices()) })
-	return all
+	slices.SortStableFunc(placements, func(a, b Placement) int { return cmp.Compare(a.Devices(), b.Devices()) })
+	return placements
 }
 
-// pack says how many replicas of p the cluster holds, and whether the KV cache has to leave its
-// node. It need not if both pipelines can be cut into segments that hold the same layers, and a
-// node has room for a segment of each.
+// pack says how many replicas of p the cluster holds, and whether the KV cache has to leave its node.
 func (c Cluster) pack(p Placement) (replicas int, overNetwork bool) {
 	if !p.Apart {
-		return c.Nodes * (c.DevicesPerNode / p.Prefill.Tensor) / p.Prefill.Pipeline, false
+		stages := c.Nodes * (c.DevicesPerNode / p.Prefill.Tensor)
+		return stages / p.Prefill.Pipeline, false
 	}
-	for segments := 1; segments <= p.Prefill.Pipeline; segments++ {
-		if p.Prefill.Pipeline%segments == 0 && p.Decode.Pipeline%segments == 0 {
-			replicas = max(replicas, c.Nodes*(c.DevicesPerNode/(p.Devices()/segments))/segments)
-		}
-	}
-	if replicas > 0 {
+	if replicas := c.packSideBySide(p); replicas > 0 {
 		return replicas, false
 	}
+	return c.packAnywhere(p), true
+}
+
+// packSideBySide counts the replicas whose KV cache stays within nodes. For that, both pipelines
+// are cut into segments that hold the same layers, and a node takes a segment of each.
+func (c Cluster) packSideBySide(p Placement) (replicas int) {
+	for segments := 1; segments <= p.Prefill.Pipeline; segments++ {
+		if p.Prefill.Pipeline%segments == 0 && p.Decode.Pipeline%segments == 0 {
+			segmentsInNode := c.DevicesPerNode / (p.Devices() / segments)
+			replicas = max(replicas, c.Nodes*segmentsInNode/segments)
+		}
+	}
+	return replicas
+}
+
+// packAnywhere counts the replicas that fit if a stage may go on any node. The stages with the
+// higher tensor degree fill the nodes one by one, and the others go in the gaps.
+func (c Cluster) packAnywhere(p Placement) int {
 	wide, narrow := p.Prefill, p.Decode
 	if wide.Tensor < narrow.Tensor {
 		wide, narrow = narrow, wide
 	}
-	for replicas = c.Nodes * c.DevicesPerNode / p.Devices(); replicas > 0; replicas-- {
-		// The wide stages fill nodes one by one, and the narrow ones go in the gaps.
-		wideLeft, narrowLeft := replicas*wide.Pipeline, replicas*narrow.Pipeline
+	for replicas := c.Nodes * c.DevicesPerNode / p.Devices(); replicas > 0; replicas-- {
+		wideLeft := replicas * wide.Pipeline
+		narrowLeft := replicas * narrow.Pipeline
 		for range c.Nodes {
-			here := min(wideLeft, c.DevicesPerNode/wide.Tensor)
-			wideLeft -= here
-			narrowLeft -= (c.DevicesPerNode - here*wide.Tensor) / narrow.Tensor
+			wideHere := min(wideLeft, c.DevicesPerNode/wide.Tensor)
+			wideLeft -= wideHere
+			narrowLeft -= (c.DevicesPerNode - wideHere*wide.Tensor) / narrow.Tensor
 		}
 		if wideLeft == 0 && narrowLeft <= 0 {
-			break
+			return replicas
 		}
 	}
-	return replicas, true
+	return 0
 }

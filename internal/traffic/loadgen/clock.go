@@ -12,9 +12,9 @@ import (
 type Clock struct {
 	mu      sync.Mutex
 	elapsed time.Duration // up to since
-	since   time.Time
+	since   time.Time     // when the clock last started; zero until it is first read
 	pauses  int
-	resumed chan struct{}
+	resumed chan struct{} // closed when the pause ends; nil while the clock runs
 }
 
 // Pause stops the clock until each Pause has had its Resume.
@@ -22,7 +22,8 @@ func (c *Clock) Pause() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.pauses == 0 {
-		c.elapsed, c.resumed = c.nowLocked(), make(chan struct{})
+		c.elapsed = c.nowLocked()
+		c.resumed = make(chan struct{})
 	}
 	c.pauses++
 }
@@ -59,8 +60,11 @@ func (c *Clock) now() time.Duration {
 func (c *Clock) waitUntil(ctx context.Context, due time.Duration) error {
 	for ctx.Err() == nil {
 		c.mu.Lock()
-		left, resumed := due-c.nowLocked(), c.resumed
+		left := due - c.nowLocked()
+		resumed := c.resumed
 		c.mu.Unlock()
+
+		// Exactly one of timer and resumed is set, and a nil channel is never ready.
 		var timer <-chan time.Time
 		if resumed == nil {
 			if left <= 0 {

@@ -38,64 +38,104 @@ type requestBody struct {
 	StreamOptions streamOptions `json:"stream_options,omitzero"`
 }
 
-func (c *Client) encode(r workload.Request) call {
-	streamed := !r.Beam // no beam is known to be the best before the end
+func (c *Client) encode(request workload.Request) call {
+	streamed := !request.Beam // no beam is known to be the best before the end
 	body := requestBody{
-		Model: c.Model, Prompt: r.Text, MaxTokens: r.Output, N: r.Samples, BeamSearch: r.Beam,
-		IgnoreEOS: !c.config.StopAtEOS, Stream: streamed, StreamOptions: streamOptions{streamed},
+		Model:         c.Model,
+		MaxTokens:     request.Output,
+		N:             request.Samples,
+		BeamSearch:    request.Beam,
+		IgnoreEOS:     !c.config.StopAtEOS,
+		Stream:        streamed,
+		StreamOptions: streamOptions{IncludeUsage: streamed},
 	}
-	if r.Samples > 1 && !r.Beam {
+	if request.Samples > 1 && !request.Beam {
 		body.Temperature = 1 // vLLM refuses several greedy samples
 	}
-	if r.Text == "" && c.wording.perWord > 0 {
-		body.Prompt = c.wording.spell(r.Tokens(c.config.Seed))
+
+	text := request.Text
+	if text == "" && c.wording.tokensPerWord > 0 {
+		text = c.wording.spell(request.Tokens(c.config.Seed))
 	}
-	asText := body.Prompt != ""
 	if c.config.Chat {
-		body.Prompt, body.Messages = "", []message{{"user", body.Prompt}}
+		body.Messages = []message{{Role: "user", Content: text}}
+	} else {
+		body.Prompt = text
 	}
 	encoded, _ := json.Marshal(body) // strings and numbers cannot fail
-	if asText {
-		return call{r, encoded}
+	if text == "" {
+		encoded = withTokenPrompt(encoded, request.Tokens(c.config.Seed))
 	}
-
-	// The ids are most of the work, and reflection would triple it.
-	encoded = append(append(make([]byte, 0, len(encoded)+4*r.Input+16), encoded[:len(encoded)-1]...), `,"prompt":[`...)
-	for _, token := range r.Tokens(c.config.Seed) {
-		encoded = append(strconv.AppendInt(encoded, int64(token), 10), ',')
-	}
-	return call{r, append(encoded[:len(encoded)-1], "]}"...)}
+	return call{Request: request, body: encoded}
 }
 
-// wording is how a server counts the tokens of a text of one-letter words. A word is one token
-// unless the tokenizer works on bytes.
-type wording struct{ overhead, perWord int }
+// withTokenPrompt adds a prompt of token ids to an encoded body. The ids are most of the work of
+// sending, and package json would take three times as long over them.
+func withTokenPrompt(object []byte, tokens []int) []byte {
+	const (
+		start         = `,"prompt":[`
+		end           = `]}`
+		bytesPerToken = len("100,")
+	)
+	body := make([]byte, 0, len(object)+len(start)+bytesPerToken*len(tokens)+len(end))
+	body = append(body, object[:len(object)-1]...) // without its closing brace
+	body = append(body, start...)
+	for i, token := range tokens {
+		if i > 0 {
+			body = append(body, ',')
+		}
+		body = strconv.AppendInt(body, int64(token), 10)
+	}
+	return append(body, end...)
+}
 
-// spell returns a text that the server counts as len(tokens), if its template leaves room. The
-// first word has no space before it, which a template might trim.
+// wording is how a server counts the tokens of a text of one-letter words. It is zero for a server
+// that is sent token ids.
+type wording struct {
+	tokensPerWord  int // 1, unless the tokenizer works on bytes
+	templateTokens int // that it adds to any text
+}
+
+// spell returns a text that the server counts as len(tokens), if its template leaves room. Its
+// letters follow from the tokens, so prompts that share a prefix of tokens share one of text.
 func (w wording) spell(tokens []int) string {
-	room := max(len(tokens)-w.overhead, w.perWord)
+	room := max(len(tokens)-w.templateTokens, w.tokensPerWord)
 	var text strings.Builder
-	for i := 0; i+w.perWord <= room; i += w.perWord {
-		text.WriteByte(' ')
-		text.WriteByte(byte('a' + tokens[min(i, len(tokens)-1)]%26))
+	for i := 0; i+w.tokensPerWord <= room; i += w.tokensPerWord {
+		if i > 0 { // a template might trim a space before the first word
+			text.WriteByte(' ')
+		}
+		token := tokens[min(i, len(tokens)-1)]
+		text.WriteByte(byte('a' + token%26))
 	}
-	return text.String()[1:] + strings.Repeat("x", room%w.perWord)
+	// Only a tokenizer of bytes leaves a remainder, and there each further letter is a token.
+	text.WriteString(strings.Repeat("x", room%w.tokensPerWord))
+	return text.String()
 }
 
+// learnWording sends two texts of different lengths, and solves for the wording from their counts.
 func (c *Client) learnWording(ctx context.Context) error {
 	const words = 8
-	var counts [2]int
-	for i := range counts {
-		probe := workload.Request{ID: -1, Input: (i + 1) * words, Output: 1}
-		probe.Text = wording{perWord: 1}.spell(probe.Tokens(c.config.Seed))
-		r := c.send(ctx, c.encode(probe), 0)
-		if r.Error != "" {
-			return fmt.Errorf("a first request failed: %s", r.Error)
-		}
-		counts[i] = r.InputTokens
+	short, err := c.countTokens(ctx, words)
+	if err != nil {
+		return err
 	}
-	c.wording.perWord = max(1, (counts[1]-counts[0])/words)
-	c.wording.overhead = counts[0] - words*c.wording.perWord
+	long, err := c.countTokens(ctx, 2*words)
+	if err != nil {
+		return err
+	}
+	c.wording.tokensPerWord = max(1, (long-short)/words)
+	c.wording.templateTokens = short - words*c.wording.tokensPerWord
 	return nil
+}
+
+// countTokens asks the server how many tokens a prompt of that many words has.
+func (c *Client) countTokens(ctx context.Context, words int) (int, error) {
+	request := workload.Request{ID: -1, Input: words, Output: 1}
+	request.Text = wording{tokensPerWord: 1}.spell(request.Tokens(c.config.Seed))
+	record := c.send(ctx, c.encode(request), 0)
+	if record.Error != "" {
+		return 0, fmt.Errorf("a first request failed: %s", record.Error)
+	}
+	return record.InputTokens, nil
 }

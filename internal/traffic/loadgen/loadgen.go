@@ -1,7 +1,8 @@
 // Package loadgen sends a workload to an OpenAI-compatible server and times the replies.
 //
-// Sends follow the clock, however many replies are outstanding, and latency counts from the time
-// that a request was due. So a server that stalls can neither lower the load nor hide the stall.
+// [Connect] returns a [Client] for one server, and [Client.Run] sends requests to it. Sends follow
+// the clock, however many replies are outstanding, and latency counts from the time that a request
+// was due. So a server that stalls can neither lower the load nor hide the stall.
 package loadgen
 
 import (
@@ -9,6 +10,7 @@ import (
 	"context"
 	"fmt"
 	"iter"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -42,12 +44,15 @@ type Config struct {
 	OnRecord func(results.Record)
 }
 
-// Warm sends n requests like sample, one after another, with prompts that no workload has.
-func (c *Client) Warm(ctx context.Context, sample workload.Request, n int) error {
-	for i := range n {
-		sample.ID, sample.Prefix, sample.Text = -1-i, nil, ""
-		if r := c.send(ctx, c.encode(sample), c.clock.now()); r.Error != "" {
-			return fmt.Errorf("a warmup request failed: %s", r.Error)
+// Warm sends count requests like sample, one after another, with prompts that no workload has.
+func (c *Client) Warm(ctx context.Context, sample workload.Request, count int) error {
+	sample.Prefix = nil
+	sample.Text = ""
+	for i := range count {
+		sample.ID = -1 - i
+		record := c.send(ctx, c.encode(sample), c.clock.now())
+		if record.Error != "" {
+			return fmt.Errorf("a warmup request failed: %s", record.Error)
 		}
 	}
 	return nil
@@ -57,57 +62,22 @@ func (c *Client) Warm(ctx context.Context, sample workload.Request, n int) error
 // A request that fails is a record too. If ctx ends first, Run returns its error with the records of
 // the requests that had ended.
 func (c *Client) Run(ctx context.Context, requests iter.Seq[workload.Request]) ([]results.Record, error) {
-	var (
-		running sync.WaitGroup
-		mu      sync.Mutex
-		records []results.Record
-	)
+	r := &run{client: c, inFlight: make(chan struct{}, cmp.Or(c.config.Pace.Concurrency, math.MaxInt32))}
+
+	// All that could hold up the first sends is done before the run's time starts.
 	encoding, stopEncoding := context.WithCancel(ctx)
-	calls, primed := make(chan call, lookahead), make(chan struct{})
-	running.Go(func() { c.encodeAll(encoding, requests, calls, sync.OnceFunc(func() { close(primed) })) })
+	calls := make(chan call, lookahead)
+	primed := make(chan struct{})
+	r.workers.Go(func() { c.encodeAll(encoding, requests, calls, sync.OnceFunc(func() { close(primed) })) })
 	reserveDescriptors()
 	<-primed
 
-	pace, origin := c.config.Pace, c.clock.now()
-	room := make(chan struct{}, cmp.Or(pace.Concurrency, 1<<30))
-	var unblocked time.Duration
-	for next := range calls {
-		due := origin + next.Arrival
-		if c.clock.waitUntil(ctx, due) != nil {
-			break
-		}
-		select {
-		case room <- struct{}{}:
-		default:
-			room <- struct{}{} // the requests in flight end with ctx
-			unblocked = c.clock.now()
-		}
-		if pace.Closed {
-			if due = c.clock.now(); pace.Duration > 0 && due-origin >= pace.Duration {
-				break
-			}
-		}
-		sendable := max(due, unblocked) // waiting for room is not lateness
-		running.Go(func() {
-			late := c.clock.now() - sendable
-			r := c.send(ctx, next, due)
-			r.Start, r.Late = due-origin, late
-			<-room
-			if r.Error != "" && ctx.Err() != nil {
-				return
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			records = append(records, r)
-			if c.config.OnRecord != nil {
-				c.config.OnRecord(r)
-			}
-		})
-	}
+	r.origin = c.clock.now()
+	r.sendAll(ctx, calls)
 	stopEncoding()
-	running.Wait()
-	slices.SortFunc(records, func(a, b results.Record) int { return a.ID - b.ID })
-	return records, ctx.Err()
+	r.workers.Wait()
+	slices.SortFunc(r.records, func(a, b results.Record) int { return cmp.Compare(a.ID, b.ID) })
+	return r.records, ctx.Err()
 }
 
 // encodeAll fills calls and closes it. It calls primed once it is as far ahead as it can get.
@@ -123,5 +93,62 @@ func (c *Client) encodeAll(ctx context.Context, requests iter.Seq[workload.Reque
 		case <-ctx.Done():
 			return
 		}
+	}
+}
+
+// run is the state of one call of [Client.Run].
+type run struct {
+	client   *Client
+	origin   time.Duration // the time on the client's clock that arrivals count from
+	inFlight chan struct{} // has an entry for each request that is, up to the concurrency
+	workers  sync.WaitGroup
+
+	mu      sync.Mutex
+	records []results.Record
+}
+
+// sendAll starts each call when it is due and there is room for it.
+func (r *run) sendAll(ctx context.Context, calls <-chan call) {
+	clock := r.client.clock
+	pace := r.client.config.Pace
+	var roomSince time.Duration // when the latest wait for room ended
+	for next := range calls {
+		due := r.origin + next.Arrival
+		if err := clock.waitUntil(ctx, due); err != nil {
+			return
+		}
+		select {
+		case r.inFlight <- struct{}{}:
+		default:
+			r.inFlight <- struct{}{} // this needs no ctx, since the requests in flight end with it
+			roomSince = clock.now()
+		}
+		if pace.Closed {
+			due = clock.now()
+			if pace.Duration > 0 && due-r.origin >= pace.Duration {
+				return
+			}
+		}
+		// Waiting for room is part of the latency, but it does not make the generator late.
+		sendable := max(due, roomSince)
+		r.workers.Go(func() { r.send(ctx, next, due, sendable) })
+	}
+}
+
+func (r *run) send(ctx context.Context, next call, due, sendable time.Duration) {
+	late := r.client.clock.now() - sendable
+	record := r.client.send(ctx, next, due)
+	record.Start = due - r.origin
+	record.Late = late
+	<-r.inFlight
+	if record.Error != "" && ctx.Err() != nil {
+		return // it was cut off by the end of the run, which is no failure of the server
+	}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.records = append(r.records, record)
+	if r.client.config.OnRecord != nil {
+		r.client.config.OnRecord(record)
 	}
 }

@@ -2,6 +2,7 @@ package loadgen
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,13 +12,12 @@ import (
 	"net/http/httptest"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/iotest"
 	"testing/synctest"
 	"time"
-
-	"github.com/google/go-cmp/cmp"
 
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
@@ -37,8 +37,12 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+// data is one server-sent event.
+func data(text string) string { return "data: " + text + "\n\n" }
+
+// counted is the event with a server's token counts.
 func counted(prompt, output int) string {
-	return fmt.Sprintf(`data: {"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":%d}}`+"\n\n", prompt, output)
+	return data(fmt.Sprintf(`{"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":%d}}`, prompt, output))
 }
 
 func sendAll(t *testing.T, requests []workload.Request, config Config) []results.Record {
@@ -73,28 +77,35 @@ func arriving(times ...time.Duration) (requests []workload.Request) {
 }
 
 func TestFailuresHaveTheirCause(t *testing.T) {
-	for want, handler := range map[string]http.HandlerFunc{
-		"": saying(token + token + ending + counted(5, 2) + done),
-		"refused with HTTP 401: bad key [key] [31m": func(w http.ResponseWriter, r *http.Request) {
-			http.Error(w, `{"error":{"message":"bad\nkey `+strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")+`\u001b[31m"}}`, http.StatusUnauthorized)
-		},
-		"refused with HTTP 307: ": func(w http.ResponseWriter, r *http.Request) {
-			http.Redirect(w, r, "/other", http.StatusTemporaryRedirect)
-		},
-		"the reply was cut: it ended with no finish_reason": saying(token + token),
-		"the reply was cut: unexpected EOF": func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Length", "1000")
-			fmt.Fprint(w, token)
-		},
-		"the reply is short: fewer tokens than max_tokens, despite ignore_eos": saying(token + ending + counted(5, 1) + done),
-		"the reply ended in an error: out of memory":                           saying(token + `data: {"error":{"message":"out of memory"}}` + "\n\n"),
-		`the server gave up, with finish_reason "abort"`:                       saying(strings.Replace(ending, "length", "abort", 1)),
-		"the reply is not a completion in JSON":                                saying("data: <html>\n\n"),
-		"the reply has a choice that was not asked for":                        saying(`data: {"choices":[{"index":1}]}` + "\n\n"),
+	echoKey := func(w http.ResponseWriter, r *http.Request) {
+		key := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+		http.Error(w, `{"error":{"message":"bad\nkey `+key+`\u001b[31m"}}`, http.StatusUnauthorized)
+	}
+	redirect := func(w http.ResponseWriter, r *http.Request) {
+		http.Redirect(w, r, "/other", http.StatusTemporaryRedirect)
+	}
+	hangUp := func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Length", "1000")
+		fmt.Fprint(w, token)
+	}
+	for _, test := range []struct {
+		handler http.HandlerFunc
+		want    string
+	}{
+		{saying(token + token + ending + counted(5, 2) + done), ""},
+		{echoKey, "refused with HTTP 401: bad key [key] [31m"},
+		{redirect, "refused with HTTP 307: "},
+		{saying(token + token), "the reply was cut: it ended with no finish_reason"},
+		{hangUp, "the reply was cut: unexpected EOF"},
+		{saying(token + ending + counted(5, 1)), "the reply is short: fewer tokens than max_tokens, despite ignore_eos"},
+		{saying(token + data(`{"error":{"message":"out of memory"}}`)), "the reply ended in an error: out of memory"},
+		{saying(data(`{"choices":[{"finish_reason":"abort"}]}`)), `the server gave up, with finish_reason "abort"`},
+		{saying(data("<html>")), "the reply is not a completion in JSON"},
+		{saying(data(`{"choices":[{"index":1}]}`)), "the reply has a choice that was not asked for"},
 	} {
-		records := sendAll(t, arriving(0), Config{URL: fake(t, handler), APIKey: "secret"})
-		if records[0].Error != want {
-			t.Errorf("got %q, want %q", records[0].Error, want)
+		records := sendAll(t, arriving(0), Config{URL: fake(t, test.handler), APIKey: "secret"})
+		if records[0].Error != test.want {
+			t.Errorf("got %q, want %q", records[0].Error, test.want)
 		}
 	}
 }
@@ -105,21 +116,33 @@ func TestRequestBodies(t *testing.T) {
 		got = r.URL.Path + " " + string(must(io.ReadAll(r.Body)))
 		fmt.Fprint(w, token+ending+done)
 	})
-	const streamed = `"stream":true,"stream_options":{"include_usage":true}`
+	const streamed = `"ignore_eos":true,"stream":true,"stream_options":{"include_usage":true}`
 	ids := string(must(json.Marshal(workload.Request{Input: 3}.Tokens(0))))
 	for _, test := range []struct {
 		config  Config
 		request workload.Request
 		want    string
 	}{
-		{Config{URL: url + "/v1/"}, workload.Request{Input: 3, Output: 1, Samples: 2},
-			`/v1/completions {"model":"m","max_tokens":1,"n":2,"temperature":1,"ignore_eos":true,` + streamed + `,"prompt":` + ids + `}`},
-		{Config{URL: url, Model: "x", StopAtEOS: true}, workload.Request{Text: "hi", Output: 1, Samples: 4, Beam: true},
-			`/v1/completions {"model":"x","prompt":"hi","max_tokens":1,"n":4,"temperature":0,"use_beam_search":true,"stream":false}`},
-		{Config{URL: url + "/v1/chat/completions"}, workload.Request{Text: "hi", Output: 1},
-			`/v1/chat/completions {"model":"m","messages":[{"role":"user","content":"hi"}],"max_tokens":1,"temperature":0,"ignore_eos":true,` + streamed + `}`},
+		{
+			Config{URL: url + "/v1/"},
+			workload.Request{Input: 3, Output: 1, Samples: 2},
+			`/v1/completions {"model":"m","max_tokens":1,"n":2,"temperature":1,` + streamed + `,"prompt":` + ids + `}`,
+		},
+		{
+			Config{URL: url, Model: "x", StopAtEOS: true},
+			workload.Request{Text: "hi", Output: 1, Samples: 4, Beam: true},
+			`/v1/completions {"model":"x","prompt":"hi","max_tokens":1,"n":4,"temperature":0,` +
+				`"use_beam_search":true,"stream":false}`,
+		},
+		{
+			Config{URL: url + "/v1/chat/completions"},
+			workload.Request{Text: "hi", Output: 1},
+			`/v1/chat/completions {"model":"m","messages":[{"role":"user","content":"hi"}],"max_tokens":1,` +
+				`"temperature":0,` + streamed + `}`,
+		},
 	} {
-		if sendAll(t, []workload.Request{test.request}, test.config); got != test.want {
+		sendAll(t, []workload.Request{test.request}, test.config)
+		if got != test.want {
 			t.Errorf("got  %s\nwant %s", got, test.want)
 		}
 	}
@@ -150,19 +173,14 @@ func (f roundTripper) RoundTrip(r *http.Request) (*http.Response, error) { retur
 // inBubble is a client whose server, in the fake time of synctest, calls before and then gives two
 // tokens, 10 ms apart.
 func inBubble(config Config, before func()) *Client {
-	c := &Client{config: config, clock: config.Clock, endpoint: "http://127.0.0.1/v1/completions"}
-	if c.clock == nil {
-		c.clock = new(Clock)
-	}
-	if c.config.Timeout == 0 {
-		c.config.Timeout = DefaultTimeout
-	}
+	config.Timeout = cmp.Or(config.Timeout, DefaultTimeout)
+	c := &Client{config: config, clock: cmp.Or(config.Clock, new(Clock)), endpoint: "http://unused/v1/completions"}
 	c.http = &http.Client{Transport: roundTripper(func(r *http.Request) (*http.Response, error) {
 		body, w := io.Pipe()
 		context.AfterFunc(r.Context(), func() { w.CloseWithError(r.Context().Err()) })
 		go func() {
 			before()
-			fmt.Fprint(w, `data: {"choices":[{"delta":{"role":"assistant"}}]}`+"\n\n")
+			fmt.Fprint(w, data(`{"choices":[{"delta":{"role":"assistant"}}]}`))
 			for range 2 {
 				time.Sleep(10 * ms)
 				fmt.Fprint(w, token)
@@ -182,41 +200,56 @@ func TestTiming(t *testing.T) {
 		arrivals     []time.Duration
 		want         []timing
 	}{
-		"sends follow the clock through a stall": {stall: true, arrivals: []time.Duration{0, 100 * ms}, want: []timing{{0, 1010 * ms}, {100 * ms, 910 * ms}}},
-		"a paused clock leaves the stall out":    {stall: true, pause: true, arrivals: []time.Duration{0, 100 * ms}, want: []timing{{0, 10 * ms}, {100 * ms, 10 * ms}}},
+		"sends follow the clock through a stall": {
+			stall:    true,
+			arrivals: []time.Duration{0, 100 * ms},
+			want:     []timing{{0, 1010 * ms}, {100 * ms, 910 * ms}},
+		},
+		"a paused clock leaves the stall out": {
+			stall:    true,
+			pause:    true,
+			arrivals: []time.Duration{0, 100 * ms},
+			want:     []timing{{0, 10 * ms}, {100 * ms, 10 * ms}},
+		},
 		"waiting for room is latency": {
-			pace: workload.Pace{Concurrency: 1}, arrivals: []time.Duration{0, 5 * ms, 6 * ms}, want: []timing{{0, 10 * ms}, {5 * ms, 25 * ms}, {6 * ms, 44 * ms}},
+			pace:     workload.Pace{Concurrency: 1},
+			arrivals: []time.Duration{0, 5 * ms, 6 * ms},
+			want:     []timing{{0, 10 * ms}, {5 * ms, 25 * ms}, {6 * ms, 44 * ms}},
 		},
 		"a closed loop sends when there is room, until its end": {
-			pace: workload.Pace{Concurrency: 2, Closed: true, Duration: 30 * ms}, arrivals: make([]time.Duration, 1000),
-			want: []timing{{0, 10 * ms}, {0, 10 * ms}, {20 * ms, 10 * ms}, {20 * ms, 10 * ms}},
+			pace:     workload.Pace{Concurrency: 2, Closed: true, Duration: 30 * ms},
+			arrivals: make([]time.Duration, 1000),
+			want:     []timing{{0, 10 * ms}, {0, 10 * ms}, {20 * ms, 10 * ms}, {20 * ms, 10 * ms}},
 		},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			clock, stalled := new(Clock), make(chan struct{})
-			var first atomic.Bool
-			client := inBubble(Config{Pace: test.pace, Clock: clock}, func() {
-				if first.CompareAndSwap(false, true) {
-					if test.pause {
-						clock.Pause()
-						defer clock.Resume()
-					}
-					if test.stall {
-						time.Sleep(time.Second)
-					}
-					close(stalled)
+			clock := new(Clock)
+			// The first request to come stalls the server, and the others wait until that is over.
+			stall := sync.OnceFunc(func() {
+				if test.pause {
+					clock.Pause()
+					defer clock.Resume()
 				}
-				<-stalled
+				if test.stall {
+					time.Sleep(time.Second)
+				}
+			})
+			turn := make(chan struct{}, 1) // a channel, since fake time stands still behind a mutex
+			client := inBubble(Config{Pace: test.pace, Clock: clock}, func() {
+				turn <- struct{}{}
+				stall()
+				<-turn
 			})
 			var got []timing
 			for _, r := range must(client.Run(t.Context(), slices.Values(arriving(test.arrivals...)))) {
 				got = append(got, timing{r.Start, r.TTFT})
-				if r.Error != "" || r.Late != 0 || r.OutputTokens != 2 || r.Latency != r.TTFT+10*ms || !slices.Equal(r.ITLs, []time.Duration{10 * ms}) {
+				hasTwoTokens := r.OutputTokens == 2 && slices.Equal(r.ITLs, []time.Duration{10 * ms})
+				if r.Error != "" || r.Late != 0 || !hasTwoTokens || r.Latency != r.TTFT+10*ms {
 					t.Errorf("%s: got %+v", name, r)
 				}
 			}
-			if diff := cmp.Diff(test.want, got); diff != "" {
-				t.Errorf("%s: %s", name, diff)
+			if !slices.Equal(got, test.want) {
+				t.Errorf("%s: got %v, want %v", name, got, test.want)
 			}
 		})
 	}
@@ -263,8 +296,8 @@ func TestConnect(t *testing.T) {
 }
 
 func events(r io.Reader) (all []string) {
-	for data, err := range serverEvents(r) {
-		all = append(all, string(data))
+	for event, err := range serverEvents(r) {
+		all = append(all, string(event))
 		if err != nil {
 			break
 		}
@@ -274,7 +307,8 @@ func events(r io.Reader) (all []string) {
 
 func TestServerEvents(t *testing.T) {
 	long := strings.Repeat("x", 200_000)
-	got := events(strings.NewReader(": ping\r\n\r\nevent: a\r\ndata:1\r\n\r\ndata:2\ndata:3\n\n\ndata: " + long + "\n\ndata: [DONE]"))
+	stream := ": ping\r\n\r\nevent: a\r\ndata:1\r\n\r\ndata:2\ndata:3\n\n\n" + data(long) + "data: [DONE]"
+	got := events(strings.NewReader(stream))
 	if !slices.Equal(got, []string{"1", "2\n3", long, "[DONE]"}) {
 		t.Errorf("got %.20q", got)
 	}
@@ -283,11 +317,14 @@ func TestServerEvents(t *testing.T) {
 func FuzzReply(f *testing.F) {
 	f.Add([]byte(token + ending + counted(5, 2) + done))
 	f.Fuzz(func(t *testing.T, text []byte) {
-		if whole, slow := events(bytes.NewReader(text)), events(iotest.OneByteReader(bytes.NewReader(text))); !slices.Equal(whole, slow) {
+		whole := events(bytes.NewReader(text))
+		slow := events(iotest.OneByteReader(bytes.NewReader(text)))
+		if !slices.Equal(whole, slow) {
 			t.Errorf("%q read whole, but %q byte by byte", whole, slow)
 		}
 		r := reply{client: &Client{clock: new(Clock)}, choices: make([]choice, 1), streamed: true}
-		if r.readStream(bytes.NewReader(text)) == nil && r.check(workload.Request{Input: 5, Output: 2}) == nil && r.OutputTokens < 2 {
+		err := errors.Join(r.readStream(bytes.NewReader(text)), r.finish(workload.Request{Input: 5, Output: 2}))
+		if err == nil && r.OutputTokens < 2 {
 			t.Errorf("a short reply passed: %+v", r.Record)
 		}
 	})

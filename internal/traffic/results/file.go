@@ -9,7 +9,6 @@ import (
 	"io"
 	"strings"
 
-	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
@@ -17,11 +16,6 @@ import (
 const maxFileBytes = 1 << 30
 
 const wantResults = "want the results of bench, simulate or vllm bench serve"
-
-// WriteFile saves run as one line of JSON.
-func WriteFile(path string, run Run) error {
-	return atomicfile.WriteFunc(path, func(w io.Writer) error { return json.NewEncoder(w).Encode(run) })
-}
 
 // ReadFile returns the last run of [ReadRuns].
 func ReadFile(path string) (Run, error) {
@@ -39,6 +33,11 @@ func ReadRuns(path string) ([]Run, error) {
 	if err != nil {
 		return nil, err
 	}
+	return parseRuns(path, text)
+}
+
+// parseRuns reads the text of the file at path.
+func parseRuns(path string, text []byte) ([]Run, error) {
 	fault := func(offset int64, err error) error {
 		line := 1 + bytes.Count(text[:min(offset, int64(len(text)))], []byte("\n"))
 		return &table.Error{File: path, Line: line, Err: err}

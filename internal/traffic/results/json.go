@@ -2,7 +2,6 @@ package results
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -19,7 +18,7 @@ type fixedKeys struct {
 
 // MarshalJSON writes the run as one flat object. A latency that is unknown is null.
 func (r Run) MarshalJSON() ([]byte, error) {
-	fixed, err := json.Marshal(fixedKeys{r.Setup, r.Totals, r.Client, cmp.Or(r.Simulation, r.Engine)})
+	fixed, err := json.Marshal(fixedKeys{r.Setup, r.Totals, r.Client, r.Simulation})
 	if err != nil {
 		return nil, err
 	}

@@ -20,7 +20,6 @@ type Run struct {
 
 	Client     *Client     // nil unless our load generator measured the run
 	Simulation *Simulation // nil unless it was simulated
-	Engine     *Simulation // the old name of Simulation
 	Records    []Record    // may be left out
 }
 

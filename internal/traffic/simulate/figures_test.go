@@ -30,7 +30,7 @@ func TestFiguresDefaultPadding(t *testing.T) {
 	} {
 		requests := must(workload.New(workload.Spec{Trace: sharedtest.Path(t, "workloads", w.name, "second-half.requests.csv")}).Load())
 		rules := rulesOf("vllm-gaudi", bucketing.Limits{MaxNumSeqs: w.seqs, MaxNumBatchedTokens: w.tokens, MaxModelLen: w.length})
-		e := run(Config{Rules: rules}, requests...).Engine
+		e := run(Config{Rules: rules}, requests...).Simulation
 		got := fmt.Sprintf("%d graphs, %.2f%%", e.Graphs, e.PaddingPct)
 		t.Logf("%s: %s padding (reference %.2f%%), %d preemptions", w.name, got, w.reference, e.Preemptions)
 		if got != w.want || math.Abs(e.PaddingPct-w.reference) > 1 {

@@ -216,5 +216,5 @@ func (in *instance) drain() Result {
 		stats.PaddingPct = in.graphs.paddingPct()
 		usage = in.graphs.usage()
 	}
-	return Result{Summary: in.Collector.Summary(), Simulation: stats, Engine: stats, Usage: usage}
+	return Result{Summary: in.Collector.Summary(), Simulation: stats, Usage: usage}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/scheduler"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
@@ -15,7 +16,8 @@ import (
 type Outcome struct {
 	Run   results.Run
 	Usage bucketing.Usage
-	// Notes say, each in a sentence, what the simulation had to assume.
+	// Notes say, each in a sentence, what the simulation had to assume, and which buckets the
+	// engine cannot use as they are.
 	Notes []string
 }
 
@@ -24,7 +26,7 @@ type Outcome struct {
 func Replay(spec workload.Spec, config Config) (Outcome, error) {
 	resolved := config.withDefaults()
 	resolved.Pace = spec.Pace()
-	spec.MaxModelLen = Longest(resolved.Limits)
+	spec.MaxModelLen = scheduler.Longest(resolved.Limits)
 	requests := workload.New(spec)
 	result, err := Run(requests.All(), resolved)
 	if err := errors.Join(err, requests.Err()); err != nil {
@@ -38,6 +40,12 @@ func Replay(spec workload.Spec, config Config) (Outcome, error) {
 	}
 
 	var notes []string
+	if config.Rules != nil && config.Buckets != nil {
+		_, problems := config.Rules.Load(config.Buckets)
+		for _, problem := range problems {
+			notes = append(notes, problem.String())
+		}
+	}
 	if config.assumesCache() {
 		notes = append(notes, fmt.Sprintf(
 			"Assuming a KV cache of %d blocks of %d tokens; set it with --kv-blocks and --block-size",

@@ -59,7 +59,7 @@ func (c Config) withDefaults() Config {
 		c.Limits = c.Limits.Or(c.Rules.Limits())
 		c.Policy = cmp.Or(c.Policy, scheduler.PolicyOf(c.Rules))
 	}
-	c.Limits = WithCache(c.Limits)
+	c.Limits = withCache(c.Limits)
 	if c.Cost == nil {
 		c.Cost = bucketing.ReferenceCost(c.Limits.BlockSize)
 	}
@@ -80,23 +80,19 @@ func (c Config) compileTime(bucket bucketing.Shape) (seconds float64, assumed bo
 	return DefaultCompileSeconds, true
 }
 
-// WithCache fills in the limits that a scheduler needs and that rules without blocks may lack.
-func WithCache(limits bucketing.Limits) bucketing.Limits {
+// withCache fills in the limits that a scheduler needs and that rules without blocks may lack.
+func withCache(limits bucketing.Limits) bucketing.Limits {
 	limits.BlockSize = cmp.Or(limits.BlockSize, assumedBlockSize)
 	limits.KVBlocks = cmp.Or(limits.KVBlocks, assumedKVBlocks)
 	limits.MaxModelLen = cmp.Or(limits.MaxModelLen, bucketing.MaxBlocks) // so the cache is the only bound
 	return limits
 }
 
-// Longest is [scheduler.Longest] for limits that may lack a cache.
-func Longest(limits bucketing.Limits) int { return scheduler.Longest(WithCache(limits)) }
-
 // Result is what an instance did. Its size does not grow with the number of requests.
 type Result struct {
 	Summary    results.Summary
 	Simulation results.Simulation
-	Engine     results.Simulation // the old name of Simulation
-	Usage      bucketing.Usage    // empty without Rules
+	Usage      bucketing.Usage // empty without Rules
 }
 
 // Run replays requests, which must be in order of arrival. A request that the limits rule out

@@ -62,7 +62,7 @@ func TestRecordsFollowTheSteps(t *testing.T) {
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
 	}
-	if s, e := result.Summary, result.Engine; s.Failed != 1 || s.ITL.Mean != 10 || s.TPOT.Mean != 10 || e.BusyPct != 70 || e.PeakRunning != 3 {
+	if s, e := result.Summary, result.Simulation; s.Failed != 1 || s.ITL.Mean != 10 || s.TPOT.Mean != 10 || e.BusyPct != 70 || e.PeakRunning != 3 {
 		t.Errorf("got %+v and %+v", s, e)
 	}
 }
@@ -77,8 +77,8 @@ func TestRunApart(t *testing.T) {
 		{ID: 1, TTFT: 10 * ms, Latency: 25 * ms, InputTokens: 5, OutputTokens: 2},
 		{ID: 0, TTFT: 10 * ms, Latency: 130 * ms, InputTokens: 100, OutputTokens: 3},
 	}
-	if diff := cmp.Diff(want, got); diff != "" || err != nil || prefilled.Engine.Steps != 1 || decoded.Engine.Steps != 3 {
-		t.Error(err, diff, prefilled.Engine, decoded.Engine)
+	if diff := cmp.Diff(want, got); diff != "" || err != nil || prefilled.Simulation.Steps != 1 || decoded.Simulation.Steps != 3 {
+		t.Error(err, diff, prefilled.Simulation, decoded.Simulation)
 	}
 }
 
@@ -87,7 +87,7 @@ func TestUsageAndPaddingAgreeWithEvaluate(t *testing.T) {
 		rules := rulesOf(engine, bucketing.Limits{})
 		result := run(Config{Rules: rules}, workload.Request{Input: 2100, Output: 100}, workload.Request{Input: 77, Output: 300})
 		want := bucketing.Evaluate(rules, bucketing.ReferenceCost(128), rules.Default(), result.Usage)
-		if e := result.Engine; math.Abs(e.PaddingPct-want.PaddingPct) > 1e-6 || int64(e.Misses) != want.Misses || e.Graphs != want.Graphs {
+		if e := result.Simulation; math.Abs(e.PaddingPct-want.PaddingPct) > 1e-6 || int64(e.Misses) != want.Misses || e.Graphs != want.Graphs {
 			t.Errorf("%s: got %+v, want padding %v and %d misses", engine, e, want.PaddingPct, want.Misses)
 		}
 	}
@@ -107,7 +107,7 @@ func TestAMissingBucketStallsOnce(t *testing.T) {
 	for want, config := range map[float64]Config{DefaultCompileSeconds: {}, 2: {Cost: known}, 7: {Cost: known, CompileSeconds: 7}} {
 		config.Rules, config.Buckets = rulesOf("vllm-gaudi", bucketing.Limits{}), bucketing.NewSet(bucketing.DecodeShape(2, 64))
 		result := run(config, workload.Request{Input: 100, Output: 5}, workload.Request{Input: 99, Output: 5})
-		if e := result.Engine; e.RuntimeCompiles != 1 || e.StallSeconds != want || int(result.Summary.TTFT.Mean/1000) != int(want) {
+		if e := result.Simulation; e.RuntimeCompiles != 1 || e.StallSeconds != want || int(result.Summary.TTFT.Mean/1000) != int(want) {
 			t.Errorf("got %+v and TTFT %v, want one stall of %v s", e, result.Summary.TTFT.Mean, want)
 		}
 	}
@@ -122,7 +122,7 @@ func TestPrefixCaching(t *testing.T) {
 		{Input: 300, Output: 2, Samples: 2},                                    // likewise
 	}
 	for caching, want := range map[bool]int{true: 1024, false: 0} {
-		if got := run(Config{Rules: rulesOf("builtin", bucketing.Limits{}), PrefixCaching: caching}, requests...).Engine.CachedTokens; got != want {
+		if got := run(Config{Rules: rulesOf("builtin", bucketing.Limits{}), PrefixCaching: caching}, requests...).Simulation.CachedTokens; got != want {
 			t.Errorf("caching %v: %d cached tokens, want %d", caching, got, want)
 		}
 	}
@@ -130,7 +130,7 @@ func TestPrefixCaching(t *testing.T) {
 
 func TestASmallCachePreempts(t *testing.T) {
 	result := run(Config{Rules: rulesOf("builtin", bucketing.Limits{KVBlocks: 9})}, slices.Repeat([]workload.Request{{Input: 200, Output: 600}}, 4)...)
-	if e := result.Engine; e.Preemptions == 0 || e.PeakKVPct != 100 || result.Summary.OutputTokens != 2400 {
+	if e := result.Simulation; e.Preemptions == 0 || e.PeakKVPct != 100 || result.Summary.OutputTokens != 2400 {
 		t.Errorf("got %+v and %d tokens", e, result.Summary.OutputTokens)
 	}
 }
@@ -153,7 +153,7 @@ func TestConcurrency(t *testing.T) {
 		config := tenMillis(&got)
 		config.Pace = test.pace
 		result := run(config, slices.Repeat([]workload.Request{{Input: 1, Output: 2}}, 6)...)
-		if last := got[len(got)-1]; last.Start != test.starts || last.Latency != test.end || result.Engine.PeakRunning != 2 {
+		if last := got[len(got)-1]; last.Start != test.starts || last.Latency != test.end || result.Simulation.PeakRunning != 2 {
 			t.Errorf("%+v: got %+v", test.pace, got)
 		}
 	}

@@ -37,7 +37,9 @@ type Spec struct {
 	// Input and Output replace the lengths, give or take RangeRatio of them.
 	Input, Output int
 	RangeRatio    float64
-	Mix           Mix
+	// SharedPrefix is the number of tokens, the same in all, that go before each of those prompts.
+	SharedPrefix int
+	Mix          Mix
 	// MaxModelLen leaves out the requests that are longer.
 	MaxModelLen int
 	Seed        uint64
@@ -101,6 +103,8 @@ func (s Spec) Validate() error {
 		return errors.New("--duration and --jitter cannot be negative, nor --jitter above an hour")
 	case math.IsInf(s.Rate, 1) && s.Duration > 0 && s.Requests == 0 && s.Concurrency == 0:
 		return errors.New("--request-rate inf never reaches --duration: give --requests or --concurrency")
+	case s.SharedPrefix > 0 && s.Input == 0:
+		return errors.New("--random-prefix-len goes before a random prompt: give --random-input-len too")
 	case s.Columns != Columns{} && s.Trace == "":
 		return errors.New("--trace-columns names the columns of a trace: give --trace too")
 	}

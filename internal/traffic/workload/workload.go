@@ -101,6 +101,10 @@ func (w *Workload) generate(yield func(Request) bool) error {
 			request.Arrival = time.Duration(nanos)
 			request.Samples, request.Beam = spec.Mix.draw(mix)
 			request.Prefix = prefixInRound(request.Prefix, round)
+			if spec.SharedPrefix > 0 {
+				request.Prefix = []uint64{0}
+				request.PrefixTokens = spec.SharedPrefix
+			}
 			yielded++
 			if !yield(request) || yielded == spec.Requests {
 				return nil
@@ -126,7 +130,7 @@ func (w *Workload) setLengths(row *Request, random *rand.Rand) (kept bool) {
 	w.Estimated = w.Estimated || row.Text != ""
 	failed := row.Input == 0 || row.Output == 0
 	if w.spec.Input > 0 {
-		row.Input = around(w.spec.Input)
+		row.Input = w.spec.SharedPrefix + around(w.spec.Input)
 		row.Text = ""
 	}
 	if w.spec.Output > 0 {
