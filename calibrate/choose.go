@@ -113,7 +113,7 @@ func (c Config) chooseFrom(name string, file configfiles.File, recording configf
 }
 
 // recordingBeside reads the usage table beside a bucket file. The file can do without it, so a table
-// that is missing, faulty or another engine's gives the zero Recording.
+// that is missing, faulty, or of another engine or model gives the zero Recording.
 func (c Config) recordingBeside(bucketPath string) configfiles.Recording {
 	path := configfiles.UsagePath(bucketPath)
 	recording, err := configfiles.ReadUsage(path)
@@ -122,9 +122,9 @@ func (c Config) recordingBeside(bucketPath string) configfiles.Recording {
 	}
 	if err == nil {
 		// Steps that ran under other limits may run again, as long as a block is the same size.
-		sameShapes := configfiles.Origin{Engine: c.Rules.Engine()}
-		sameShapes.Limits.BlockSize = c.Rules.Limits().BlockSize
-		err = recording.Agree(path, sameShapes, "this run")
+		running := configfiles.Origin{Engine: c.Rules.Engine(), Model: c.Model}
+		running.Limits.BlockSize = c.Rules.Limits().BlockSize
+		err = recording.Agree(path, running, "this run")
 	}
 	if err != nil {
 		c.Log.Warn().Err(err).Msg("ignoring the usage beside the bucket file, so the planned padding is unknown")

@@ -157,7 +157,8 @@ func TestContiguousBucketsFollowTheCache(t *testing.T) {
 	before := gaudiConfig(t, "", contiguous)
 	usage := bucketing.Usage{decode(4, 40): 100, decode(30, 1400): 100, prefill(1, 200, 0): 10}
 	planned := must(plan.Plan(before.Rules, usage, plan.Options{})).Buckets
-	path := saveFile(t, configfiles.File{Origin: before.origin(), Buckets: planned, Planned: true}, configfiles.Recording{})
+	file := configfiles.File{Origin: before.origin(), Buckets: planned, Planned: true}
+	path := saveFile(t, file, configfiles.Recording{})
 
 	for _, kvBlocks := range []int{1547, 1490} {
 		contiguous.KVBlocks = kvBlocks
@@ -189,7 +190,7 @@ func TestThePlannedPaddingIsByTheBestCost(t *testing.T) {
 }
 
 func TestAnotherEnginesUsageIsIgnored(t *testing.T) {
-	recording := configfiles.Recording{Origin: configfiles.Origin{Engine: "other"}, Usage: bucketing.Usage{decode(1, 1): 1}}
+	recording := configfiles.NewRecording(configfiles.Origin{Engine: "other"}, "run", bucketing.Usage{decode(1, 1): 1})
 	path := saveFile(t, configfiles.File{Buckets: configFor(t).Rules.Default()}, recording)
 	config, log := logged(loading(t, path))
 	if choice := choose(t, config); choice.PlannedPaddingPct != nil || choice.Expected != nil {

@@ -106,7 +106,9 @@ func describeHole(assessment bucketing.Assessment) string {
 }
 
 // logCompletion sums up in one line what became of a file. Each bucket is named at debug level.
-func (c Config) logCompletion(name string, listed bucketing.Set, completion plan.Completion, cost *bucketing.CostModel) {
+func (c Config) logCompletion(
+	name string, listed bucketing.Set, completion plan.Completion, cost *bucketing.CostModel,
+) {
 	for _, skipped := range completion.Skipped {
 		c.Log.Debug().Msgf("skipped a bucket: %v", skipped)
 	}

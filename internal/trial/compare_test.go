@@ -11,13 +11,13 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
-// simulateRun makes up the run of some requests whose latency is factor times the usual. The whole run
+// simulateRun makes up the run of 200 requests whose latency is factor times the usual. The whole run
 // is off by 3% at random, and there are spells of luck that neighbouring requests share.
-func simulateRun(random *rand.Rand, requests int, factor float64) sample {
+func simulateRun(random *rand.Rand, factor float64) sample {
 	factor *= math.Exp(0.03 * random.NormFloat64())
 	run := sample{times: stepTimes(1, 0)}
 	var spell float64
-	for i := range requests {
+	for i := range 200 {
 		spell = 0.8*spell + 0.05*random.NormFloat64()
 		usual := time.Duration(1+i*7%10) * time.Second
 		latency := time.Duration(float64(usual) * factor * math.Exp(spell))
@@ -41,7 +41,7 @@ func stepTimes(millis float64, stalls int) bucketing.Times {
 
 // TestFiguresVerdicts prints the rates that docs/calibrating.md gives.
 func TestFiguresVerdicts(t *testing.T) {
-	const trials, requests = 1000, 200
+	const trials = 1000
 	for _, test := range []struct {
 		factor  float64
 		want    Verdict
@@ -54,9 +54,9 @@ func TestFiguresVerdicts(t *testing.T) {
 		random := rand.New(rand.NewPCG(1, 2))
 		verdicts := map[Verdict]int{}
 		for range trials {
-			before := simulateRun(random, requests, test.factor)
-			ownList := simulateRun(random, requests, 1)
-			after := simulateRun(random, requests, test.factor)
+			before := simulateRun(random, test.factor)
+			ownList := simulateRun(random, 1)
+			after := simulateRun(random, test.factor)
 			verdicts[compare(before, ownList, after, sample{}).Verdict]++
 		}
 		t.Logf("at %g times the latency: %v", test.factor, verdicts)
@@ -75,7 +75,7 @@ func TestABusyMachineGivesNoVerdict(t *testing.T) {
 		"slower than when it was recorded": {stepTimes(2, 0), stepTimes(2, 0), stepTimes(2, 0)},
 	} {
 		random := rand.New(rand.NewPCG(1, 2))
-		runs := [3]sample{simulateRun(random, 200, 10), simulateRun(random, 200, 1), simulateRun(random, 200, 10)}
+		runs := [3]sample{simulateRun(random, 10), simulateRun(random, 1), simulateRun(random, 10)}
 		if got := compare(runs[0], runs[1], runs[2], sample{times: quiet}); got.Verdict != Slower || *got.Busy {
 			t.Errorf("on a quiet machine: %+v", got)
 		}
@@ -91,7 +91,7 @@ func TestABusyMachineGivesNoVerdict(t *testing.T) {
 
 func TestRunsThatDoNotRepeatGiveNoVerdict(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
-	before, ownList, after := simulateRun(random, 200, 10), simulateRun(random, 200, 1), simulateRun(random, 200, 1)
+	before, ownList, after := simulateRun(random, 10), simulateRun(random, 1), simulateRun(random, 1)
 	before.times = nil
 	got := compare(before, ownList, after, sample{})
 	if got.Verdict != WithinNoise || got.Busy != nil || !strings.Contains(got.Reason, "too few steps were timed") {
@@ -102,7 +102,7 @@ func TestRunsThatDoNotRepeatGiveNoVerdict(t *testing.T) {
 func TestFailedRequestsAreNotFast(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for failures, wantChange := range map[int]bool{100: true, 190: false} {
-		file, ownList := simulateRun(random, 200, 1), simulateRun(random, 200, 1)
+		file, ownList := simulateRun(random, 1), simulateRun(random, 1)
 		for i := range failures {
 			file.records[i] = results.Record{ID: i, Error: "refused"}
 		}
