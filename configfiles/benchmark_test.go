@@ -57,7 +57,29 @@ func BenchmarkReadUsage(b *testing.B) {
 func BenchmarkUpdate(b *testing.B) {
 	atTwoSizes(b, 20_000, func(b *testing.B, usage bucketing.Usage) func() error {
 		store := newStore(filepath.Join(b.TempDir(), "b.yaml"))
-		_, err := store.Update(b.Context(), usage, manyShapes(100).Shapes())
+		_, err := store.Add(b.Context(), Traffic{Usage: usage, Used: manyShapes(100).Shapes()})
+		must(b, err)
+		return func() error {
+			_, err := step(b, store, 1)
+			return err
+		}
+	})
+}
+
+// BenchmarkUpdateWithTimes is that save with a linear own list, and times for a hundredth of the shapes.
+func BenchmarkUpdateWithTimes(b *testing.B) {
+	atTwoSizes(b, 20_000, func(b *testing.B, usage bucketing.Usage) func() error {
+		store := newStore(filepath.Join(b.TempDir(), "b.yaml"))
+		store.Origin.OwnList = linearList()
+		times := bucketing.Times{}
+		for bucket := range manyShapes(len(usage) / 100) {
+			histogram := bucketing.Histogram{}
+			for bin := range 20 {
+				histogram[bin] = 1000
+			}
+			times[bucket] = bucketing.Timing{Steps: histogram, WarmupSeconds: 1.5, GraphBytes: 1 << 20}
+		}
+		_, err := store.Add(b.Context(), Traffic{Usage: usage, Times: times, Used: manyShapes(100).Shapes()})
 		must(b, err)
 		return func() error {
 			_, err := step(b, store, 1)

@@ -66,7 +66,7 @@ func decodeCSV(name string, text []byte) (bucketing.Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	var buckets []bucketing.Shape
+	buckets := make([]bucketing.Shape, 0, min(bytes.Count(text, []byte("\n")), bucketing.MaxBuckets))
 	err = table.Decode(rows, func(row contextRow) error {
 		if len(buckets) == bucketing.MaxBuckets {
 			return errTooManyBuckets

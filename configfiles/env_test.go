@@ -1,10 +1,14 @@
 package configfiles
 
 import (
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/kelseyhightower/envconfig"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -23,7 +27,9 @@ func TestModes(t *testing.T) {
 	}
 	for variables, want := range map[string]mode{
 		"": {},
-		"VLLM_HPU_CALIBRATE_BUCKETS=True VLLM_INSTANCE_ID=pod-1":                          {true, true, "hpu-buckets-pod-1.yaml"},
+		"VLLM_HPU_CALIBRATE_BUCKETS=True VLLM_INSTANCE_ID=1": {true, true, "hpu-buckets-1.yaml"},
+
+		"VLLM_HPU_CALIBRATE_BUCKETS=off VLLM_SKIP_WARMUP=yes":                             {false, true, ""},
 		"VLLM_HPU_CALIBRATE_BUCKETS=1 VLLM_HPU_BUCKET_CFG=a=b.csv VLLM_SKIP_WARMUP=false": {true, false, "a=b.csv"},
 		"VLLM_HPU_CALIBRATE_BUCKETS= VLLM_HPU_BUCKET_CFG=b.yaml":                          {false, false, "b.yaml"},
 		"VLLM_HPU_CALIBRATE_BUCKETS=1 VLLM_HPU_CALIBRATE_BUCKETS=0 VLLM_SKIP_WARMUP=TRUE": {false, true, ""},
@@ -31,18 +37,26 @@ func TestModes(t *testing.T) {
 		env := parsed(t, variables)
 		equal(t, mode{env.Calibrate, env.SkipWarmup, env.BucketPath}, want)
 	}
-	if a, b := parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"), parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"); a.BucketPath == b.BucketPath {
+	a, b := parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1"), parsed(t, "VLLM_HPU_CALIBRATE_BUCKETS=1")
+	if a.BucketPath == b.BucketPath {
 		t.Errorf("two instances without an id both save to %s", a.BucketPath)
 	}
-	equal(t, parsed(t, ""), Env{StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3, GraphPromptStrategy: bucketing.FewestTokens, GraphDecodeStrategy: bucketing.WidestBatch})
+	equal(t, parsed(t, ""), Env{
+		StateDir: os.TempDir(), GraphReservedMem: 0.1, GraphPromptRatio: 0.3,
+		GraphPromptStrategy: bucketing.FewestTokens, GraphDecodeStrategy: bucketing.WidestBatch,
+	})
 }
 
 func TestProcessAndListAgree(t *testing.T) {
-	variables := `VLLM_HPU_CALIBRATE_BUCKETS=0 VLLM_HPU_BUCKET_CFG=b.yaml VLLM_SKIP_WARMUP=1 VLLM_BUCKETING_STRATEGY=lin
-		VLLM_GRAPH_RESERVED_MEM=0.4 VLLM_GRAPH_PROMPT_RATIO=0 VLLM_GRAPH_PROMPT_STRATEGY=max_bs VLLM_GRAPH_DECODE_STRATEGY=min_tokens
-		VLLM_PROMPT_SEQ_BUCKET_MIN=1 VLLM_PROMPT_SEQ_BUCKET_MAX=2 VLLM_PROMPT_QUERY_BUCKET_MAX=3 VLLM_PROMPT_CTX_BUCKET_MIN=0
+	variables := `VLLM_HPU_CALIBRATE_BUCKETS=0 VLLM_HPU_BUCKET_CFG=b.yaml VLLM_SKIP_WARMUP=1
+		VLLM_BUCKETING_STRATEGY=lin
+		VLLM_GRAPH_RESERVED_MEM=0.4 VLLM_GRAPH_PROMPT_RATIO=0
+		VLLM_GRAPH_PROMPT_STRATEGY=max_bs VLLM_GRAPH_DECODE_STRATEGY=min_tokens
+		VLLM_PROMPT_SEQ_BUCKET_MIN=1 VLLM_PROMPT_SEQ_BUCKET_MAX=2 VLLM_PROMPT_QUERY_BUCKET_MAX=3
+		VLLM_PROMPT_CTX_BUCKET_MIN=0
 		VLLM_PROMPT_BS_BUCKET_STEP=4 VLLM_DECODE_BS_BUCKET_MAX=5 VLLM_DECODE_BLOCK_BUCKET_STEP=6
-		BUCKETWARM_RECORD=u.csv BUCKETWARM_STATE_DIR=/state BUCKETWARM_PJRT_PLUGIN=p.so BUCKETWARM_COVER=false MIN=x BUCKET_MAX=x`
+		BUCKETWARM_RECORD=u.csv BUCKETWARM_STATE_DIR=/state BUCKETWARM_PJRT_PLUGIN=p.so
+		BUCKETWARM_COVER=false BUCKETWARM_AUTO=dir MIN=x BUCKET_MAX=x`
 	for entry := range strings.FieldsSeq(variables) {
 		name, value, _ := strings.Cut(entry, "=")
 		t.Setenv(name, value)
@@ -52,17 +66,21 @@ func TestProcessAndListAgree(t *testing.T) {
 	equal(t, env, parsed(t, variables))
 	env.overrides = nil
 	equal(t, env, Env{
-		BucketPath: "b.yaml", RecordPath: "u.csv", StateDir: "/state", PJRTPlugin: "p.so", NoCover: true, SkipWarmup: true,
+		BucketPath: "b.yaml", RecordPath: "u.csv", StateDir: "/state", PJRTPlugin: "p.so",
+		AutoDir: "dir", NoCover: true, SkipWarmup: true,
 		GraphReservedMem: 0.4, GraphPromptStrategy: bucketing.WidestBatch, GraphDecodeStrategy: bucketing.FewestTokens,
 		Defaults: bucketing.Defaults{
-			Strategy: bucketing.Linear, PromptBatch: bucketing.Override{Step: new(4)}, PromptQuery: bucketing.Override{Min: new(1), Max: new(3)},
-			PromptContext: bucketing.Override{Min: new(0)}, DecodeBatch: bucketing.Override{Max: new(5)}, DecodeBlocks: bucketing.Override{Step: new(6)},
+			Strategy: bucketing.Linear, PromptBatch: bucketing.Override{Step: new(4)},
+			PromptQuery:   bucketing.Override{Min: new(1), Max: new(3)},
+			PromptContext: bucketing.Override{Min: new(0)}, DecodeBatch: bucketing.Override{Max: new(5)},
+			DecodeBlocks: bucketing.Override{Step: new(6)},
 		},
 	})
 }
 
 func TestEveryBadValueIsNamed(t *testing.T) {
-	bad := strings.Fields(`VLLM_HPU_CALIBRATE_BUCKETS=yse VLLM_SKIP_WARMUP=2 BUCKETWARM_COVER=none VLLM_BUCKETING_STRATEGY=linear
+	bad := strings.Fields(`VLLM_HPU_CALIBRATE_BUCKETS=yse VLLM_SKIP_WARMUP=2 BUCKETWARM_COVER=none
+		VLLM_BUCKETING_STRATEGY=linear
 		VLLM_GRAPH_RESERVED_MEM=10 VLLM_GRAPH_PROMPT_RATIO=NaN VLLM_GRAPH_PROMPT_STRATEGY=x VLLM_GRAPH_DECODE_STRATEGY=x
 		VLLM_PROMPT_BS_BUCKET_MIN=010 VLLM_DECODE_BS_BUCKET_STEP=1.9 VLLM_DECODE_BLOCK_BUCKET_MAX=-1`)
 	_, err := ParseEnv(bad)
@@ -97,10 +115,30 @@ func TestOverrides(t *testing.T) {
 		{"VLLM_DECODE_BS_BUCKET_MAX=4", &listed, "VLLM_DECODE_BS_BUCKET_MAX has no effect: the bucket file lists"},
 		{"VLLM_PROMPT_CTX_BUCKET_MAX=4", &ranges, "VLLM_PROMPT_CTX_BUCKET_MAX has no effect: bucket_cfg has no"},
 		{"VLLM_DECODE_SEQ_BUCKET_MAX=4", &ranges, "VLLM_DECODE_SEQ_BUCKET_MAX has no effect: prompts have"},
-		{"VLLM_PROMPT_SEQ_BUCKET_MAX=4 VLLM_PROMPT_QUERY_BUCKET_MAX=8", &ranges, "VLLM_PROMPT_SEQ_BUCKET_MAX has no effect: VLLM_PROMPT_QUERY_BUCKET_MAX"},
+		{"VLLM_PROMPT_SEQ_BUCKET_MAX=4 VLLM_PROMPT_QUERY_BUCKET_MAX=8", &ranges,
+			"VLLM_PROMPT_SEQ_BUCKET_MAX has no effect: VLLM_PROMPT_QUERY_BUCKET_MAX"},
 	} {
-		if got := strings.Join(parsed(t, c.variables).Ignored(c.file), "\n"); !strings.HasPrefix(got, c.want) || c.want == "" && got != "" {
+		got := strings.Join(parsed(t, c.variables).Ignored(c.file), "\n")
+		if !strings.HasPrefix(got, c.want) || c.want == "" && got != "" {
 			t.Errorf("%s: got %q, want %q", c.variables, got, c.want)
 		}
+	}
+}
+
+func TestEnvconfigAndTheListKnowTheSameNames(t *testing.T) {
+	var v variables
+	var names strings.Builder
+	must(t, envconfig.Usagef("", &v, &names, "{{range .}}{{.Key}} {{end}}"))
+	equal(t, slices.Sorted(strings.FieldsSeq(names.String())), slices.Sorted(maps.Keys(v.byName())))
+}
+
+func TestExponentialBucketingBeatsTheStrategy(t *testing.T) {
+	for value, want := range map[string]bucketing.Strategy{
+		"false": bucketing.Linear, "": bucketing.Linear, "flase": bucketing.Linear,
+		"True": bucketing.Exponential, "y": bucketing.Exponential,
+	} {
+		env := parsed(t, "VLLM_BUCKETING_STRATEGY=pad VLLM_DECODE_BS_BUCKET_MAX=4 VLLM_EXPONENTIAL_BUCKETING="+value)
+		equal(t, env.Defaults.Strategy, want)
+		equal(t, env.Ignored(nil) == nil, want == bucketing.Linear)
 	}
 }

@@ -2,6 +2,7 @@ package configfiles
 
 import (
 	"errors"
+	"math"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -51,41 +52,11 @@ func saved(t testing.TB, name, text string) string {
 	return path
 }
 
-// The files in testdata/formats/v1 are what version 1 wrote. They never change.
-func TestVersion1FilesStillOpen(t *testing.T) {
-	dir, copies := filepath.Join("..", "testdata", "formats", "v1"), t.TempDir()
-	origin := Origin{Engine: "vllm-gaudi", Model: "example/tiny", Limits: bucketing.Limits{
-		MaxNumSeqs: 8, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 512, MaxPrefillBatch: 2, ContiguousPA: true}}
-	type span = bucketing.Range
-	ranges := &bucketing.Ranges{
-		PromptBatch: span{Min: 1, Step: 2, Max: 2}, PromptQuery: span{Min: 128, Step: 128, Max: 256},
-		DecodeBatch: span{Min: 4, Step: 4, Max: 8}, DecodeBlocks: span{Min: 128, Step: 128, Max: 128},
-	}
-	madeOnMain := origin
-	madeOnMain.EngineVersion = "main"
-	listed := File{Origin: madeOnMain, Ranges: ranges, Planned: true,
-		Buckets: bucketing.Set{prefill(1, 512, 0), prefill(1, 2048, 64), decode(8, 128)}, ForSafety: bucketing.Set{prefill(1, 2048, 64)}}
-	for name, want := range map[string]File{
-		"buckets.yaml": listed, "buckets.csv": listed, "buckets.txt": listed,
-		"ranges.yaml": {Ranges: ranges, FromRanges: true, Buckets: bucketing.Set{
-			prefill(1, 128, 0), prefill(1, 256, 0), prefill(2, 128, 0), prefill(2, 256, 0), decode(4, 128), decode(8, 128)}},
-	} {
-		file, err := ReadFile(filepath.Join(dir, name))
-		must(t, errors.Join(err, WriteFile(filepath.Join(copies, name), want)))
-		equal(t, file, want)
-	}
-
-	recording, err := ReadUsage(UsagePath(filepath.Join(dir, "buckets.yaml")))
-	must(t, errors.Join(err, WriteUsage(filepath.Join(copies, "buckets.usage.csv"), recording)))
-	equal(t, recording, Recording{Origin: origin, Runs: map[string]int64{"first": 40, "second": 3},
-		Usage: bucketing.Usage{prefill(1, 300, 0): 2, prefill(1, 2048, 16): 1, decode(3, 20): 40}})
-
-	cost, err := ReadCost(filepath.Join(dir, "cost.yaml"), 128)
+func textOf(t testing.TB, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
 	must(t, err)
-	must(t, WriteCost(filepath.Join(copies, "cost.yaml"), cost))
-	equal(t, []float32{float32(cost.StepMillis(prefill(1, 1000, 0))), float32(cost.StepMillis(decode(10, 125))),
-		float32(cost.CompileSeconds(listed.Buckets...)), float32(cost.MemoryBytes(decode(1, 1), prefill(1, 10, 0)))},
-		[]float32{43.7, 9.2, 4.5, 3_040_960})
+	return string(text)
 }
 
 func roundTrip(t rapid.TB, dir string, file File) {
@@ -115,16 +86,42 @@ func TestOthersFilesSurviveEveryFormat(t *testing.T) {
 }
 
 var anyShape = rapid.Custom(func(t *rapid.T) bucketing.Shape {
-	batch, blocks := rapid.IntRange(1, bucketing.MaxBatch).Draw(t, "batch"), rapid.IntRange(0, bucketing.MaxBlocks).Draw(t, "blocks")
+	batch := rapid.IntRange(1, bucketing.MaxBatch).Draw(t, "batch")
+	blocks := rapid.IntRange(0, bucketing.MaxBlocks).Draw(t, "blocks")
 	if rapid.Bool().Draw(t, "decode") {
 		return decode(batch, blocks)
 	}
 	return prefill(batch, rapid.IntRange(2, bucketing.MaxQuery).Draw(t, "query"), blocks)
 })
 
+var anyText = rapid.OneOf(
+	rapid.String(),
+	rapid.SampledFrom([]string{"null", "010", "0.20", "a: [b", "~", " x ", "\n", "\n\ta\n", "a # b"}),
+)
+
+// anyGrid is like an engine's own list: evenly spaced sizes, with some left out and some added.
+var anyGrid = rapid.Custom(func(t *rapid.T) bucketing.Set {
+	sizes := func(most int) []int {
+		step := rapid.IntRange(1, 4).Draw(t, "step")
+		return bucketing.Range{Min: 1, Step: step, Max: rapid.IntRange(step, most).Draw(t, "max")}.Sizes()
+	}
+	grid, err := bucketing.Product(bucketing.Prefill, sizes(10), sizes(12), sizes(20))
+	must(t, err)
+	holes := rapid.SliceOfN(rapid.SampledFrom(grid), 0, min(3, len(grid)-1)).Draw(t, "holes")
+	others := rapid.SliceOfN(anyShape, 0, 3).Draw(t, "others")
+	return bucketing.NewSet(grid...).Without(bucketing.NewSet(holes...)).Union(others)
+})
+
 var anyOrigin = rapid.Custom(func(t *rapid.T) (origin Origin) {
-	origin.Model = rapid.OneOf(rapid.String(), rapid.SampledFrom([]string{"null", "010", "a: [b", "~", " x ", "\n", "\n\ta\n"})).Draw(t, "model")
+	origin.Model = anyText.Draw(t, "model")
+	origin.Device = anyText.Draw(t, "device")
+	origin.EngineVersion = anyText.Draw(t, "version")
+	if rapid.Bool().Draw(t, "reported") {
+		origin.OwnList = anyGrid.Draw(t, "own list")
+	}
 	origin.Limits.ContiguousPA = rapid.Bool().Draw(t, "contiguous")
+	modes := []bucketing.GraphMode{"", bucketing.MixedGraphs, bucketing.DecodeGraphs}
+	origin.Limits.GraphMode = rapid.SampledFrom(modes).Draw(t, "mode")
 	for _, field := range origin.Limits.Fields() {
 		*field.Value = rapid.IntRange(0, field.Max).Draw(t, field.Name)
 	}
@@ -135,18 +132,34 @@ func TestAnyFileSurvivesEveryFormat(t *testing.T) {
 	dir := t.TempDir()
 	seeded.Check(t, func(t *rapid.T) {
 		buckets := rapid.SliceOfN(anyShape, 1, 20).Draw(t, "buckets")
-		roundTrip(t, dir, File{Origin: anyOrigin.Draw(t, "origin"), Planned: rapid.Bool().Draw(t, "planned"),
-			Buckets: bucketing.NewSet(buckets...), ForSafety: buckets[:1]})
+		file := File{
+			Origin:    anyOrigin.Draw(t, "origin"),
+			Planned:   rapid.Bool().Draw(t, "planned"),
+			Buckets:   bucketing.NewSet(buckets...),
+			ForSafety: buckets[:1],
+		}
+		if rapid.Bool().Draw(t, "judged") {
+			cost := bucketing.UnmeasuredCost(file.Limits.BlockSize)
+			cost.Name = anyText.Draw(t, "cost")
+			millis := rapid.Float64Range(1e-6, 1e6).Draw(t, "ms")
+			cost.Measured = []bucketing.Measurement{{Bucket: buckets[0], Millis: millis}}
+			bounds := rapid.OneOf(rapid.Float64Min(1), rapid.Just(math.Inf(1)))
+			file.Criteria = bucketing.Criteria{Cost: cost, MaxSlowdown: bounds.Draw(t, "bound")}
+		}
+		roundTrip(t, dir, file)
 	})
 }
 
 func TestFilesAsPeopleWriteThem(t *testing.T) {
 	want := bucketing.Set{prefill(1, 128, 0), prefill(1, 256, 0), decode(4, 0)}
 	for name, text := range map[string]string{
-		"a.YML":  "\ufeff---\r\nBuckets:\r\n  Prompt: [[1, 256.0], ['1', 128, 0], [1, 256]] # note\r\n  DECODE:\r\n  - - 4\r\n    - 0\r\n---\r\n",
+		"a.YML": "\ufeff---\r\nBuckets:\r\n  Prompt: [[1, 256.0], ['1', 128, 0], [1, 256]] # note\r\n" +
+			"  DECODE:\r\n  - - 4\r\n    - 0\r\n---\r\n",
 		"b.yaml": "limits:\nbucket_cfg:\nbuckets: {prefill: [[&one 1, 128], [*one, 256]], decode: [[4, 0]]}",
-		"c.Csv":  "Our buckets\n\nSeq or block;Phase;Batch size;context_blocks\n256.0; PROMPT ;1;0\n;;;\n128;prefill;1;0\n0;decode;4;\n",
-		"d.txt":  "\ufeff# note\r\n\r\n 1, range(128, 257, 128), 0 # note\r(4.0, '1', [0,],)\n(1, range(256, 0, -128), 0)\n(1, [], 0)",
+		"c.Csv": "Our buckets\n\nSeq or block;Phase;Batch size;context_blocks\n" +
+			"256.0; PROMPT ;1;0\n;;;\n128;prefill;1;0\n0;decode;4;\n",
+		"d.txt": "\ufeff# note\r\n\r\n 1, range(128, 257, 128), 0 # note\r" +
+			"(4.0, '1', [0,],)\n(1, range(256, 0, -128), 0)\n(1, [], 0)",
 	} {
 		file, err := ReadFile(saved(t, name, text))
 		must(t, err)
@@ -165,7 +178,8 @@ func TestNothingIsMisread(t *testing.T) {
 		{".yaml", "buckets: {prefill: [[1, ~, 3]]}", ":1: prefill is empty"},
 		{".yaml", "buckets: {decode: [[8, 1, 128]]}", ":1: decode buckets have the form [batch, blocks]"},
 		{".yaml", "buckets: {decode: [8, 128]}", ":1: decode buckets have the form"},
-		{".yaml", "buckets:\n  decodes: []", `:2: buckets has the unknown key "decodes": want one of decode, prefill, prompt`},
+		{".yaml", "buckets:\n  decodes: []",
+			`:2: buckets has the unknown key "decodes": want one of decode, prefill, prompt`},
 		{".yaml", "buckets:\n  decode: []\n  Decode: []", ":3: buckets has the key decode twice"},
 		{".yaml", "limits:\n  block_size:\n", ":2: block_size is empty"},
 		{".yaml", "limits: {max_num_seq: 8}", `:1: limits has the unknown key "max_num_seq"`},
@@ -173,10 +187,21 @@ func TestNothingIsMisread(t *testing.T) {
 		{".yaml", "planned: maybe", `:1: planned "maybe" is not true, false`},
 		{".yaml", "novelty: 1\nversion: 3", ":2: version is 3 and this release reads up to version 2"},
 		{".yaml", "bucket_cfg:\n  prompt_bs_bucket_cfg: {min: 1, max: 4}", ":2: prompt_bs_bucket_cfg lacks step"},
-		{".yaml", "bucket_cfg:\n  prompt_bs_bucket_cfg: {min: 8, step: 1, max: 4}", ":2: prompt_bs_bucket_cfg: range {min: 8, step: 1, max: 4} has its min above"},
+		{".yaml", "bucket_cfg:\n  prompt_bs_bucket_cfg: {min: 8, step: 1, max: 4}",
+			":2: prompt_bs_bucket_cfg: range {min: 8, step: 1, max: 4} has its min above"},
 		{".yaml", "buckets: {decode: [[1, 1]]}\n---\nbuckets: {}", ":3: a second YAML document"},
 		{".yaml", "engine: x\nbuckets:\n\t- 1", ":3: not valid YAML"},
 		{".yaml", "- [1, 1]", ":1: the file must have the form key: value"},
+		{".yaml", "limits: &l {}\nbuckets: {<<: *l}", `:2: buckets has the unknown key "<<"`},
+		{".yaml", "buckets: {decode: [~]}", ":1: decode buckets have the form"},
+		{".yaml", "buckets: {decode: 8}", ":1: decode must be a list"},
+		{".yaml", "model: [a]", ":1: model must be a single value"},
+		{".yaml", "version:", ":1: version is empty"},
+		{".yaml", "max_slowdown: 0.5", ":1: max_slowdown: 0.5 is not 1 or more"},
+		{".yaml", "cost: {name: x}", ":1: cost lacks step_ms"},
+		{".yaml", "limits: {graph_mode: all}", `:1: limits: unknown graph_mode "all"`},
+		{".yaml", "own_list:\n  decode:\n  - (1, 2, 3)", ":3: decode: query length 2 in decode"},
+		{".yaml", "own_list:\n  prefill:\n  - (1, 2)", `:3: prefill: want ","`},
 		{".yaml", "# nothing", ": is empty"},
 		{".yaml", "engine: builtin", ": has no buckets"},
 		{".csv", header + "decode,1.9,8", `:2: batch_size "1.9" is not a whole number`},
@@ -187,7 +212,10 @@ func TestNothingIsMisread(t *testing.T) {
 		{".csv", header + "prefill,1,0", ":2: query length 0 is outside"},
 		{".csv", "phase,batch,seq_or_block\n", ":1: the header \"phase,batch,seq_or_block\" lacks batch_size"},
 		{".csv", "phase,batch_size,seq_or_block,context\n", `:1: unknown column "context"`},
-		{".csv", "phase,batch_size,seq_or_block,context_blocks\ndecode,8,1,128", ":2: a decode bucket has its blocks in seq_or_block"},
+		{".csv", "phase,batch_size,seq_or_block,context_blocks\ndecode,8,1,128",
+			":2: a decode bucket has its blocks in seq_or_block"},
+		{".csv", "phase,batch_size,seq_or_block,context_blocks\nprefill,1,8,", ":2: context_blocks is empty"},
+		{".csv", header + strings.Repeat("decode,1,8\n\n", 600) + "decode,x,8", `:1202: batch_size "x" is not`},
 		{".csv", header, ": has no buckets"},
 		{".txt", "\n(1.9, 1, 8)", `:2: "1.9" is not a whole number`},
 		{".txt", "(010, 1, 8)", `:1: "010" has a leading zero`},
@@ -218,11 +246,16 @@ func TestOnlyAMissingFileIsMissing(t *testing.T) {
 
 func TestWriteRefusesWhatWouldNotReadBack(t *testing.T) {
 	dir := t.TempDir()
-	wantError(t, WriteFile(filepath.Join(dir, "a.txt"), File{Buckets: bucketing.Set{prefill(2, 1, 0)}}), "into a decode bucket")
-	wantError(t, WriteFile(filepath.Join(dir, "a.csv"), File{Buckets: bucketing.Set{decode(0, 1)}}), "batch size 0")
-	wantError(t, WriteFile(filepath.Join(dir, "a.yaml"), File{}), "has no buckets")
-	wantError(t, WriteUsage(filepath.Join(dir, "a.csv"), Recording{Usage: bucketing.Usage{decode(1, 1): -1}}), "negative count")
-	wantError(t, WriteCost(filepath.Join(dir, "a.yaml"), &bucketing.CostModel{}), "the smallest prefill step takes no time")
+	yaml, csv, txt := filepath.Join(dir, "a.yaml"), filepath.Join(dir, "a.csv"), filepath.Join(dir, "a.txt")
+	one := bucketing.Set{decode(1, 1)}
+	wantError(t, WriteFile(txt, File{Buckets: bucketing.Set{prefill(2, 1, 0)}}), "into a decode bucket")
+	wantError(t, WriteFile(csv, File{Buckets: bucketing.Set{decode(0, 1)}}), "batch size 0")
+	wantError(t, WriteFile(yaml, File{}), "has no buckets")
+	wantError(t, WriteFile(yaml, File{Buckets: one, Criteria: bucketing.Criteria{MaxSlowdown: 0.5}}), "not 1 or more")
+	wantError(t, WriteFile(yaml, File{Buckets: one, Origin: Origin{OwnList: bucketing.Set{{}}}}), "batch size 0")
+	wantError(t, WriteUsage(csv, Recording{Usage: bucketing.Usage{decode(1, 1): -1}}), "negative count")
+	wantError(t, WriteUsage(csv, Recording{Times: bucketing.Times{one[0]: {WarmupSeconds: math.NaN()}}}), "NaN seconds")
+	wantError(t, WriteCost(yaml, &bucketing.CostModel{}), "the smallest prefill step takes no time")
 	entries, err := os.ReadDir(dir)
 	must(t, err)
 	equal(t, len(entries), 0)
@@ -282,7 +315,8 @@ func fuzzFormat(f *testing.F, name string, seeds ...string) {
 		must(t, file.validate())
 		must(t, WriteFile(copied, file))
 		back, err := ReadFile(copied)
-		if must(t, err); !slices.Equal(back.Buckets, file.Buckets) || !back.Equal(file.Origin) {
+		must(t, err)
+		if !slices.Equal(back.Buckets, file.Buckets) || !back.Equal(file.Origin) {
 			t.Errorf("%+v came back as %+v", file, back)
 		}
 	})

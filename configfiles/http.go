@@ -28,7 +28,8 @@ const wholeRecording = "multipart/mixed"
 // Header is the value of [OriginHeader]: the runs and the origin, less its own list, as one line of JSON.
 func (r Recording) Header() string {
 	text, _ := json.Marshal(r) // Strings and whole numbers always encode.
-	return string(text)
+	// JSON leaves one control character as it is, and a header may have none.
+	return strings.ReplaceAll(string(text), "\x7f", `\u007f`)
 }
 
 // ServeHTTP is the /usage route. It answers with the plain table and [OriginHeader], unless the

@@ -45,6 +45,8 @@ func TestLimitsUnderAMemoryCap(t *testing.T) {
 		{"a.yaml", "buckets: " + strings.Repeat("[", 1<<20), "exceeded max depth"},
 		{"a.yaml", "buckets: [" + strings.Repeat("1,", yamlfile.MaxBytes/2-6) + "]", "must have the form key: value"},
 		{"a.yaml", "bucket_cfg:" + ranges, "the ranges expand to 3600000000 buckets"},
+		{"a.yaml", "own_list: {decode: [&a '(1, 1," + strings.Repeat(" ", 1<<20) + "1)', *a, *a]}", "longer than"},
+		{"a.yaml", "own_list:\n  decode:\n  - (range(1, 9999), 1, range(1, 9999))", "limit of 1048576 buckets"},
 		{"a.yaml", gigabyte, "larger than the limit of 2 MiB"},
 		{"a.txt", gigabyte, "larger than the limit of 32 MiB"},
 		{"a.csv", gigabyte, "larger than the limit of 32 MiB"},

@@ -62,7 +62,7 @@ func (m *merger) add(input Input[Recording], reload func() (Recording, error)) e
 	if m.sum.Usage == nil {
 		m.sum.Usage = bucketing.Usage{}
 	}
-	m.sum.Origin = m.origins.united
+	m.sum.Origin = m.origins.united()
 	m.sum.Usage.Add(input.Value.Usage)
 	m.sum.addTimes(input.Value.Times)
 	m.sum.Warnings = append(m.sum.Warnings, input.Value.Warnings...)
@@ -161,10 +161,14 @@ func subtract[Counts ~map[Key]int64, Key comparable](from, counts Counts) {
 
 // originMix unites origins, and refuses one that disagrees with any before it.
 type originMix struct {
-	united Origin
+	// reported unites the origins that have an own list, and estimated the others. They are kept
+	// apart so that each list is compared by the cache that it was reported for.
+	reported, estimated Origin
 	// distinct has the first input with each origin, less all that may differ.
 	distinct []namedOrigin
 }
+
+func (m *originMix) united() Origin { return m.reported.unite(m.estimated) }
 
 type namedOrigin struct {
 	name string
@@ -172,7 +176,11 @@ type namedOrigin struct {
 }
 
 func (m *originMix) add(name string, origin Origin) error {
-	m.united = m.united.unite(origin)
+	if origin.OwnList != nil {
+		m.reported = m.reported.unite(origin)
+	} else {
+		m.estimated = m.estimated.unite(origin)
+	}
 	origin = Origin{Engine: origin.Engine, Model: origin.Model, Limits: origin.Limits}
 	origin.Limits.KVBlocks = 0
 	for _, seen := range m.distinct {
@@ -222,7 +230,7 @@ func Unite(inputs ...Input[File]) (File, error) {
 		union.Warnings = append(union.Warnings, "the inputs were made with unlike costs or bounds, so the union "+
 			"has none: give check the one to judge it by")
 	}
-	union.Origin = origins.united
+	union.Origin = origins.united()
 	union.Buckets = bucketing.NewSet(all...)
 	union.ForSafety = union.Buckets.Without(bucketing.NewSet(wanted...))
 	return union, nil

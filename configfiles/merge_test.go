@@ -13,13 +13,15 @@ import (
 )
 
 // snapshots makes an input from pairs of a run and how far it has got. Every run repeats one shape,
-// so that only the runs can tell the inputs apart.
+// so that only the runs can tell the inputs apart, and takes a time of its own.
 func snapshots(name string, runs map[string]int64) Input[Recording] {
-	usage := bucketing.Usage{}
-	for _, steps := range runs {
+	usage, histogram := bucketing.Usage{}, bucketing.Histogram{}
+	for id, steps := range runs {
 		usage[decode(1, 1)] += steps
+		histogram[int(id[0])] += steps
 	}
-	return Input[Recording]{name, Recording{Runs: runs, Usage: usage}}
+	times := bucketing.Times{decode(1, 1): {Steps: histogram, WarmupSeconds: 2}}
+	return Input[Recording]{name, Recording{Runs: runs, Usage: usage, Times: times}}
 }
 
 func TestMergeCountsARunOnce(t *testing.T) {
@@ -27,22 +29,24 @@ func TestMergeCountsARunOnce(t *testing.T) {
 	plain := Input[Recording]{"plain", Recording{Usage: bucketing.Usage{decode(1, 1): 100}}}
 	mixed := snapshots("mixed", runs{"a": 1})
 	mixed.Value.Usage[decode(2, 2)] = 100 // steps of no known run
+	type inputs = []Input[Recording]
+	x := func(r runs) Input[Recording] { return snapshots("x", r) }
+	y := func(r runs) Input[Recording] { return snapshots("y", r) }
+	earlier := snapshots("sum", runs{"a": 1, "b": 2})
 	for name, c := range map[string]struct {
-		inputs   []Input[Recording]
-		steps    int64
+		inputs   inputs
+		steps    int64 // -1 if the merge is refused
 		repeated []string
 	}{
-		"apart":            {[]Input[Recording]{snapshots("x", runs{"a": 1}), snapshots("y", runs{"b": 2})}, 3, nil},
-		"twice":            {[]Input[Recording]{snapshots("x", runs{"a": 1}), snapshots("y", runs{"a": 1})}, 1, []string{"y"}},
-		"grown":            {[]Input[Recording]{snapshots("x", runs{"a": 1}), snapshots("y", runs{"a": 5})}, 5, []string{"x"}},
-		"a part":           {[]Input[Recording]{snapshots("x", runs{"a": 1}), snapshots("y", runs{"a": 1, "b": 2})}, 3, []string{"x"}},
-		"no origin":        {[]Input[Recording]{plain, plain}, 200, nil},
-		"unknown steps":    {[]Input[Recording]{mixed, mixed}, 101, []string{"mixed"}},
-		"unknown, and run": {[]Input[Recording]{mixed, snapshots("y", runs{"a": 5})}, -1, nil},
-		"partly":           {[]Input[Recording]{snapshots("x", runs{"a": 5}), snapshots("y", runs{"a": 1, "b": 100})}, -1, nil},
-		"an earlier sum": {
-			[]Input[Recording]{snapshots("x", runs{"a": 5}), snapshots("sum", runs{"a": 1, "b": 2}), snapshots("y", runs{"b": 2})}, 7, []string{"sum"},
-		},
+		"apart":            {inputs{x(runs{"a": 1}), y(runs{"b": 2})}, 3, nil},
+		"twice":            {inputs{x(runs{"a": 1}), y(runs{"a": 1})}, 1, []string{"y"}},
+		"grown":            {inputs{x(runs{"a": 1}), y(runs{"a": 5})}, 5, []string{"x"}},
+		"a part":           {inputs{x(runs{"a": 1}), y(runs{"a": 1, "b": 2})}, 3, []string{"x"}},
+		"no origin":        {inputs{plain, plain}, 200, nil},
+		"unknown steps":    {inputs{mixed, mixed}, 101, []string{"mixed"}},
+		"unknown, and run": {inputs{mixed, y(runs{"a": 5})}, -1, nil},
+		"partly":           {inputs{x(runs{"a": 5}), y(runs{"a": 1, "b": 100})}, -1, nil},
+		"an earlier sum":   {inputs{x(runs{"a": 5}), earlier, y(runs{"b": 2})}, 7, []string{"sum"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			sum, repeated, err := Merge(c.inputs...)
@@ -76,7 +80,8 @@ func TestMergeIsExactOrRefuses(t *testing.T) {
 
 func TestMergeRefusesMixedOrigins(t *testing.T) {
 	from := func(name, model string, kvBlocks int) Input[Recording] {
-		return Input[Recording]{name, Recording{Origin: Origin{Model: model, Limits: bucketing.Limits{KVBlocks: kvBlocks}}}}
+		origin := Origin{Model: model, Limits: bucketing.Limits{KVBlocks: kvBlocks}}
+		return Input[Recording]{name, Recording{Origin: origin}}
 	}
 	sum, _, err := Merge(from("a", "", 0), from("b", "small", 90), from("c", "small", 100))
 	must(t, err)
@@ -94,14 +99,33 @@ func TestUniteKeepsABucketThatRanAnywhere(t *testing.T) {
 	equal(t, union, File{Buckets: bucketing.Set{a, b, c}, ForSafety: bucketing.Set{c}})
 }
 
-func TestAnyRecordingSurvivesHTTP(t *testing.T) {
+func TestUniteKeepsCriteriaThatAllShare(t *testing.T) {
+	bound := func(maxSlowdown float64) Input[File] {
+		criteria := bucketing.Criteria{Cost: bucketing.ReferenceCost(128), MaxSlowdown: maxSlowdown}
+		return Input[File]{Value: File{Criteria: criteria}}
+	}
+	union, err := Unite(bound(2), Input[File]{}, bound(2))
+	must(t, err)
+	equal(t, union.Criteria, bound(2).Value.Criteria)
+	union, err = Unite(bound(2), bound(3))
+	must(t, err)
+	equal(t, union.Criteria, bucketing.Criteria{})
+	equal(t, len(union.Warnings), 1)
+}
+
+func TestMergeTakesTheOwnListOfTheLargestCache(t *testing.T) {
+	reported := func(kvBlocks int, list ...bucketing.Shape) Input[Recording] {
+		origin := Origin{Limits: bucketing.Limits{KVBlocks: kvBlocks}, OwnList: list}
+		return Input[Recording]{Value: Recording{Origin: origin}}
+	}
+	inputs := []Input[Recording]{
+		reported(90, decode(1, 90)), reported(100, decode(1, 100)), reported(100, decode(2, 100)), reported(0),
+		reported(110),
+	}
 	seeded.Check(t, func(t *rapid.T) {
-		want := NewRecording(anyOrigin.Draw(t, "origin"), NewRunID(), rapid.MapOf(anyShape, rapid.Int64Range(1, 1<<40)).Draw(t, "usage"))
-		var body bytes.Buffer
-		must(t, want.WriteTable(&body))
-		got, err := DecodeUsage("replica", &body, want.Header())
+		sum, _, err := Merge(rapid.Permutation(inputs).Draw(t, "inputs")...)
 		must(t, err)
-		equal(t, got, want)
+		equal(t, sum.Origin, reported(110, decode(1, 100), decode(2, 100)).Value.Origin)
 	})
 }
 

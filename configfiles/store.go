@@ -130,6 +130,9 @@ func (s *Store) write(traffic Traffic) (Saved, error) {
 	saved := Saved{File: s.buckets.File, Recording: s.table.Recording}
 	var contents []atomicfile.Content
 	if s.calibrates() {
+		// A killed writer may have left something, even if the buckets now need no write.
+		atomicfile.ClearLeftovers(s.BucketPath)
+		atomicfile.ClearLeftovers(originPath(s.BucketPath))
 		saved.File, saved.Incomplete = s.grow(traffic.Used)
 		// If every step ran without a graph, there are no buckets to save.
 		if len(saved.File.Buckets) == 0 {

@@ -22,14 +22,15 @@ var running = Origin{Engine: "builtin", Model: "tiny", Limits: bucketing.Limits{
 
 // newStore makes a set "safe" with one bucket that depends on it, so that a stale one shows.
 func newStore(path string) *Store {
-	return &Store{BucketPath: path, Origin: running, RunID: NewRunID(), Complete: func(set bucketing.Set) (bucketing.Set, error) {
+	complete := func(set bucketing.Set, _ bucketing.Criteria) (bucketing.Set, error) {
 		return set.Union(bucketing.Set{prefill(1, 1000+len(set), 0)}), nil
-	}}
+	}
+	return &Store{BucketPath: path, Origin: running, RunID: NewRunID(), CompleteFor: complete}
 }
 
 // step saves one step that ran in the bucket (decode, n, 1).
 func step(t testing.TB, store *Store, n int) (Saved, error) {
-	return store.Update(t.Context(), bucketing.Usage{decode(n, 1): 1}, bucketing.Set{decode(n, 1)})
+	return store.Add(t.Context(), Traffic{Usage: bucketing.Usage{decode(n, 1): 1}, Used: bucketing.Set{decode(n, 1)}})
 }
 
 func onDisk(t *testing.T, path string) Saved {
@@ -62,13 +63,17 @@ func TestStoreOnlyAdds(t *testing.T) {
 		}
 		cover := prefill(1, 1003, 0)
 		equal(t, onDisk(t, path), Saved{
-			File: File{Origin: second.Origin, Buckets: bucketing.Set{cover, decode(1, 1), decode(2, 1), decode(3, 1)}, ForSafety: bucketing.Set{cover}},
+			File: File{
+				Origin:    second.Origin,
+				Buckets:   bucketing.Set{cover, decode(1, 1), decode(2, 1), decode(3, 1)},
+				ForSafety: bucketing.Set{cover},
+			},
 			Recording: Recording{Origin: running, Runs: map[string]int64{first.RunID: 2, second.RunID: 2},
 				Usage: bucketing.Usage{decode(1, 1): 2, decode(2, 1): 1, decode(3, 1): 1}},
 		})
 
 		// Once a bucket that was added for safety has run, it stays.
-		got, err := first.Update(t.Context(), bucketing.Usage{cover: 1}, bucketing.Set{cover})
+		got, err := first.Add(t.Context(), Traffic{Usage: bucketing.Usage{cover: 1}, Used: bucketing.Set{cover}})
 		must(t, err)
 		equal(t, got.File.Buckets.Phase(bucketing.Prefill), bucketing.Set{cover, prefill(1, 1004, 0)})
 	}
@@ -82,7 +87,7 @@ func TestStoresThatTakeTurnsWriteTheSortedSum(t *testing.T) {
 		for range 1 + rng.IntN(20) {
 			usage[decode(1+rng.IntN(8), rng.IntN(50))]++
 		}
-		_, err := stores[rng.IntN(5)/4].Update(t.Context(), usage, nil)
+		_, err := stores[rng.IntN(5)/4].Add(t.Context(), Traffic{Usage: usage})
 		sum.Add(usage)
 		var want strings.Builder
 		got, readErr := os.ReadFile(UsagePath(path))
@@ -106,7 +111,7 @@ func TestStoreLeavesAPlanAlone(t *testing.T) {
 func TestStoreWithoutTrafficWritesNothing(t *testing.T) {
 	dir := t.TempDir()
 	store := newStore(filepath.Join(dir, "b.yaml"))
-	_, err := store.Update(t.Context(), nil, nil)
+	_, err := store.Add(t.Context(), Traffic{Times: someTimes()})
 	entries, readErr := os.ReadDir(dir)
 	must(t, errors.Join(err, readErr, store.Check()))
 	equal(t, len(entries), 0)
@@ -115,7 +120,7 @@ func TestStoreWithoutTrafficWritesNothing(t *testing.T) {
 func TestStoreSavesTrafficThatItCannotMakeSafe(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "b.yaml")
 	store := newStore(path)
-	store.Complete = func(bucketing.Set) (bucketing.Set, error) { return nil, io.EOF }
+	store.CompleteFor = func(bucketing.Set, bucketing.Criteria) (bucketing.Set, error) { return nil, io.EOF }
 	got, err := step(t, store, 1)
 	must(t, err)
 	equal(t, got.Incomplete, io.EOF)
@@ -161,7 +166,9 @@ func TestEightProcessesLoseNoCount(t *testing.T) {
 		must(t, child.Wait())
 	}
 	got := onDisk(t, path)
-	equal(t, []int{int(got.Recording.Usage.Steps()), len(got.Recording.Runs), len(got.File.Buckets)}, []int{processes * updates, processes, updates + 1})
+	equal(t, got.Recording.Usage.Steps(), processes*updates)
+	equal(t, len(got.Recording.Runs), processes)
+	equal(t, len(got.File.Buckets), updates+1)
 }
 
 func TestKillAtAnyMomentLeavesUsableFiles(t *testing.T) {
@@ -182,7 +189,8 @@ func TestKillAtAnyMomentLeavesUsableFiles(t *testing.T) {
 			lines := bufio.NewScanner(stdout)
 			for first := true; lines.Scan(); first = false {
 				equal(t, lines.Text(), "saved")
-				if confirmed++; first {
+				confirmed++
+				if first {
 					time.AfterFunc(time.Duration(kills)*370*time.Microsecond, func() { _ = child.Process.Kill() })
 				}
 			}
@@ -194,7 +202,13 @@ func TestKillAtAnyMomentLeavesUsableFiles(t *testing.T) {
 			}
 			equal(t, got.File.ForSafety, got.File.Buckets.Phase(bucketing.Prefill))
 			equal(t, len(got.File.ForSafety), 1)
+			equal(t, got.File.Warnings, nil)
 		}
+		_, err := step(t, newStore(path), 1)
+		must(t, err)
+		leftovers, err := filepath.Glob(filepath.Join(filepath.Dir(path), ".*[0-9]"))
+		must(t, err)
+		equal(t, leftovers, nil)
 	}
 }
 
@@ -205,7 +219,7 @@ func TestFullDiskChangesNothing(t *testing.T) {
 		var before syscall.Rlimit
 		must(t, syscall.Getrlimit(syscall.RLIMIT_FSIZE, &before))
 		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 1024, Max: before.Max}))
-		_, err := newStore(childPath).Update(t.Context(), manyShapes(1000), bucketing.Set{decode(2, 2)})
+		_, err := newStore(childPath).Add(t.Context(), Traffic{Usage: manyShapes(1000), Used: bucketing.Set{decode(2, 2)}})
 		must(t, syscall.Setrlimit(syscall.RLIMIT_FSIZE, &before))
 		wantError(t, err, "write "+UsagePath(childPath)+": file too large")
 		return
@@ -220,4 +234,93 @@ func TestFullDiskChangesNothing(t *testing.T) {
 	entries, err := os.ReadDir(filepath.Dir(path))
 	must(t, err)
 	equal(t, len(entries), 4) // the buckets, the usage, its origin and the lock
+}
+
+func TestStoreKeepsWhatAPersonWrote(t *testing.T) {
+	for name, c := range map[string]struct{ before, after string }{
+		"b.yaml": {
+			before: "# for chat\r\nBuckets: # ours\r\n  decode:\r\n  # the widest\r\n  - [16, 128] # at noon\r\n" +
+				"  prompt: [[4, 1280]] # rare\r\n# end\r\n",
+			after: "buckets: # ours # rare\n  prefill:\n    - [1, 1004]\n    - [4, 1280]\n  decode:\n    - [1, 1]\n" +
+				"    - [2, 1]\n    # the widest\n    - [16, 128] # at noon\n",
+		},
+		"b.txt": {
+			before: "# for chat\n(16, 1, [128]) # at noon\n(4, 1280, 0)",
+			after:  "# for chat\n(16, 1, [128]) # at noon\n(4, 1280, 0)\n(1, 1, 1)\n(1, 1004, 0)\n(2, 1, 1)\n",
+		},
+		"b.csv": {
+			before: "# for chat\nphase;batch_size;seq_or_block\ndecode;16;128\nprefill;4;1280\n",
+			after:  "# for chat\nphase,batch_size,seq_or_block\nprefill,1,1004\nprefill,4,1280\n",
+		},
+	} {
+		path := saved(t, name, c.before)
+		for n := range 2 {
+			_, err := step(t, newStore(path), 1+n)
+			must(t, err)
+		}
+		if text := textOf(t, path); !strings.Contains(text, c.after) || !strings.HasPrefix(text, "# for chat\n") {
+			t.Errorf("%s became:\n%s", name, text)
+		}
+		equal(t, onDisk(t, path).File.ForSafety, bucketing.Set{prefill(1, 1004, 0)})
+		wantError(t, Output{Path: path}.CheckFile(), "by hand")
+	}
+}
+
+func TestStoreAddsUpTimesOfOneDevice(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "b.yaml")
+	add := func(device string, steps int64) Recording {
+		store := newStore(path)
+		store.Origin.Device = device
+		_, err := store.Add(t.Context(), Traffic{Usage: bucketing.Usage{decode(1, 1): steps}, Times: someTimes()})
+		must(t, err)
+		recording, err := ReadUsage(UsagePath(path))
+		must(t, err)
+		return recording
+	}
+	add("small", 1)
+	twice := someTimes()
+	twice.Add(someTimes())
+	equal(t, add("small", 0).Times, twice)
+	equal(t, add("large", 1).Times, nil)
+	equal(t, add("small", 1).Times, nil)
+}
+
+func TestStoreKeepsTheCurrentOwnList(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "b.usage.csv")
+	for _, c := range []struct {
+		version         string
+		cache, wantList int
+	}{{"1", 100, 100}, {"1", 90, 100}, {"1", 110, 110}, {"2", 80, 80}} {
+		store := &Store{UsagePath: path, RunID: NewRunID(), Origin: running}
+		store.Origin.EngineVersion, store.Origin.Limits.KVBlocks = c.version, c.cache
+		store.Origin.OwnList = bucketing.Set{decode(8, c.cache)}
+		_, err := step(t, store, 1)
+		recording, readErr := ReadUsage(path)
+		must(t, errors.Join(err, readErr))
+		equal(t, recording.OwnList, bucketing.Set{decode(8, c.wantList)})
+		equal(t, recording.EngineVersion, c.version)
+	}
+}
+
+func TestStoreCompletesByTheCriteriaOfTheFile(t *testing.T) {
+	path := saved(t, "b.yaml", "max_slowdown: 3\nbuckets: {decode: [[1, 1]]}")
+	want := bucketing.Criteria{Cost: bucketing.UnmeasuredCost(0), MaxSlowdown: 3}
+	store := newStore(path)
+	store.Criteria = bucketing.Criteria{Cost: want.Cost, MaxSlowdown: 1.5}
+	store.CompleteFor = func(set bucketing.Set, criteria bucketing.Criteria) (bucketing.Set, error) {
+		equal(t, criteria, want)
+		return set, nil
+	}
+	_, err := step(t, store, 2)
+	must(t, err)
+	equal(t, onDisk(t, path).File.Criteria, want)
+}
+
+func TestContiguousBucketsFollowTheCache(t *testing.T) {
+	file := File{Origin: running, Buckets: bucketing.Set{prefill(1, 128, 100), decode(8, 64), decode(8, 100)}}
+	for contiguous, want := range map[bool]int{true: 104, false: 100} {
+		got, err := Env{}.Buckets(file, bucketing.Limits{KVBlocks: 104, ContiguousPA: contiguous})
+		must(t, err)
+		equal(t, got, bucketing.Set{prefill(1, 128, 100), decode(8, 64), decode(8, want)})
+	}
 }

@@ -16,9 +16,12 @@ import (
 func TestMergeURLs(t *testing.T) {
 	shape := bucketing.DecodeShape(2, 8)
 	replica := func(run string, steps int64) string {
-		recording := configfiles.NewRecording(configfiles.Origin{Engine: "vllm", Model: "modèle"}, run, bucketing.Usage{shape: steps})
+		origin := configfiles.Origin{Engine: "vllm", Model: "modèle"}
+		recording := configfiles.NewRecording(origin, run, bucketing.Usage{shape: steps})
+		recording.Times = bucketing.Times{shape: {Steps: bucketing.Histogram{1: steps}}}
 		routes := http.NewServeMux()
-		routes.HandleFunc("/usage", func(w http.ResponseWriter, _ *http.Request) {
+		routes.Handle("/usage", recording)
+		routes.HandleFunc("/released", func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set(configfiles.OriginHeader, recording.Header())
 			if err := recording.WriteTable(w); err != nil {
 				t.Error(err)
@@ -37,16 +40,20 @@ func TestMergeURLs(t *testing.T) {
 	a, b := replica("a", 5), replica("b", 7)
 	merge := func(path string, sources ...string) (int, string) {
 		var output bytes.Buffer
-		return execute(t.Context(), append([]string{"merge", "-o", path}, sources...), &output, &output), output.String()
+		code := execute(t.Context(), append([]string{"merge", "-o", path}, sources...), &output, &output)
+		return code, output.String()
 	}
 
 	path := filepath.Join(t.TempDir(), "all.usage.csv")
-	if code, output := merge(path, a+"/usage", b, a); code != 0 {
+	if code, output := merge(path, a+"/usage", b+"/released", a); code != 0 {
 		t.Fatal(output)
 	}
 	sum, err := configfiles.ReadUsage(path)
 	if err != nil || sum.Usage[shape] != 12 || sum.Model != "modèle" || len(sum.Runs) != 2 {
 		t.Errorf("merged %+v, %v; want 12 steps of 2 runs", sum, err)
+	}
+	if timed := sum.Times[shape].Steps[1]; timed != 5 {
+		t.Errorf("%d steps have times; want the 5 of the replica that sends them", timed)
 	}
 
 	for source, want := range map[string]string{
@@ -55,7 +62,8 @@ func TestMergeURLs(t *testing.T) {
 	} {
 		path := filepath.Join(t.TempDir(), "none.usage.csv")
 		code, output := merge(path, a, source)
-		if _, err := os.Stat(path); code != 2 || err == nil || !strings.Contains(output, want) || strings.Contains(output, "secret") {
+		_, err := os.Stat(path)
+		if code != 2 || err == nil || !strings.Contains(output, want) || strings.Contains(output, "secret") {
 			t.Errorf("merging %s: exit %d, %q; want no file, no password and %q", source, code, output, want)
 		}
 	}

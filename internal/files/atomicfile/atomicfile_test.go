@@ -117,3 +117,23 @@ func TestADescriptorIsAppendedToAndNotReplaced(t *testing.T) {
 		t.Errorf("got %q, %v", got, err)
 	}
 }
+
+func TestSamePath(t *testing.T) {
+	dir := t.TempDir()
+	t.Chdir(dir)
+	must(t, errors.Join(Write("old", nil), os.Link("old", "hard"), os.Symlink("new", "link"), os.Symlink(dir, "here")))
+	for pair, want := range map[[2]string]bool{
+		{"old", "hard"}:                    true,
+		{"new", "link"}:                    true,
+		{"new", "here/new"}:                true,
+		{"new", filepath.Join(dir, "new")}: true,
+		{"no/new", "./no/new"}:             true,
+		{"new", "newer"}:                   false,
+		{"new", "../new"}:                  false,
+		{"", ""}:                           false,
+	} {
+		if got := SamePath(pair[0], pair[1]); got != want {
+			t.Errorf("%q: got %v", pair, got)
+		}
+	}
+}

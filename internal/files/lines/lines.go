@@ -21,7 +21,7 @@ type Filter struct {
 	passed  int       // how much of that line has been passed on, after which it cannot be hidden
 	since   time.Time // when the line began
 	hidCR   bool      // the last byte was the "\r" of a hidden line
-	kept    []byte
+	kept    []byte    // what the next flush writes
 }
 
 // NewFilter writes to out. The lines that visit gets have no ending, and are valid only during
@@ -70,13 +70,17 @@ func (f *Filter) take(piece []byte) {
 		piece = f.partial
 	}
 	if ended {
-		f.hidCR = f.finish(piece[:len(piece)-1], piece) && last == '\r'
+		hidden := f.finish(piece[:len(piece)-1], piece)
+		f.hidCR = hidden && last == '\r'
 	}
 }
 
 // finish visits a line, and keeps raw, the same line with its ending, unless it is hidden.
 func (f *Filter) finish(line, raw []byte) (hidden bool) {
-	hidden = len(line) > 0 && f.visit(line) && f.passed == 0
+	if len(line) > 0 {
+		hide := f.visit(line)
+		hidden = hide && f.passed == 0
+	}
 	if !hidden && f.out != io.Discard {
 		f.kept = append(f.kept, raw[f.passed:]...)
 	}
@@ -84,11 +88,13 @@ func (f *Filter) finish(line, raw []byte) (hidden bool) {
 	return hidden
 }
 
+// release gives up hiding the unfinished line, and keeps what it has so far.
 func (f *Filter) release() {
 	f.kept = append(f.kept, f.partial[f.passed:]...)
 	f.passed = len(f.partial)
 }
 
+// flush writes what was kept.
 func (f *Filter) flush() (err error) {
 	if len(f.kept) > 0 {
 		_, err = f.out.Write(f.kept)

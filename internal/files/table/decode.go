@@ -4,7 +4,6 @@ import (
 	"encoding/csv"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gocarina/gocsv"
 )
@@ -23,11 +22,12 @@ func (w *Whole) UnmarshalCSV(text string) error {
 // Decode has gocsv read the remaining rows into structs, and visits each. The csv tags are the
 // names in the table's [Header]. The error of visit becomes a fault of that row.
 //
-// It takes a few times as long as [Reader.Next] with the cell methods, so tables with millions of
+// It takes about twice as long as [Reader.Next] with the cell methods, so tables with millions of
 // rows use those.
 func Decode[Row any](r *Reader, visit func(Row) error) error {
+	cleaned := r.newBatch()
 	for {
-		cleaned := r.nextBatch()
+		cleaned.fill(r)
 		if len(cleaned.lines) == 0 {
 			return r.err
 		}
@@ -46,13 +46,15 @@ func Decode[Row any](r *Reader, visit func(Row) error) error {
 // batch is some cleaned rows below a row of the columns' own names. Reading by batches keeps the
 // memory constant.
 type batch struct {
-	rows  [][]string
-	lines []int // of the rows after the first
+	columns []int // those that the table has
+	rows    [][]string
+	lines   []int    // of the rows after the first
+	cells   []string // the memory of those rows
 }
 
-func (r *Reader) nextBatch() batch {
-	const batchRows = 512
+const batchRows = 256
 
+func (r *Reader) newBatch() *batch {
 	var columns []int
 	var names []string
 	for column, name := range r.header.columns {
@@ -61,23 +63,27 @@ func (r *Reader) nextBatch() batch {
 			names = append(names, firstAlias(name))
 		}
 	}
-	b := batch{rows: [][]string{names}}
+	return &batch{columns: columns, rows: [][]string{names}, cells: make([]string, 0, batchRows*len(columns))}
+}
+
+// fill replaces the rows of b with the next ones.
+func (b *batch) fill(r *Reader) {
+	b.rows, b.lines, b.cells = b.rows[:1], b.lines[:0], b.cells[:0]
 	for len(b.lines) < batchRows && r.Next() {
-		cells := slices.Clone(names)
-		for i, column := range columns {
-			cells[i] = r.Text(column)
+		start := len(b.cells)
+		for _, column := range b.columns {
+			b.cells = append(b.cells, r.Text(column))
 		}
-		b.rows = append(b.rows, cells)
+		b.rows = append(b.rows, b.cells[start:])
 		b.lines = append(b.lines, r.line)
 	}
-	return b
 }
 
 // GetCSVRows implements [gocsv.Decoder].
-func (b batch) GetCSVRows() ([][]string, error) { return b.rows, nil }
+func (b *batch) GetCSVRows() ([][]string, error) { return b.rows, nil }
 
 // locate turns gocsv's place in the batch into a line of the file.
-func (b batch) locate(name string, err error) error {
+func (b *batch) locate(name string, err error) error {
 	cell, ok := errors.AsType[*csv.ParseError](err)
 	if !ok {
 		return &Error{File: name, Err: err}

@@ -16,7 +16,7 @@ import (
 // MaxLineBytes is the longest line, or row of a table, that is sure to be read.
 const MaxLineBytes = 1 << 20
 
-const bufferBytes = 64 << 10
+const bufferBytes = 16 << 10
 
 // Error is a fault in a file.
 type Error struct {
