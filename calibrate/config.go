@@ -14,8 +14,8 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/configfiles"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/warmup"
 )
 
@@ -50,12 +50,12 @@ func FromEnv(limits bucketing.Limits) (Config, error) {
 }
 
 // NewConfig returns the built-in rules for limits, with the own list and the memory budget that env
-// selects. Limits that are zero take the values of [builtin.DefaultLimits].
+// selects. Limits that are zero take the built-in defaults.
 //
 // An Env that was read from the environment always names a prompt strategy. One that names none was
 // filled in by hand, so a share of zero in it means the default.
 func NewConfig(env configfiles.Env, limits bucketing.Limits) (Config, error) {
-	rules, err := builtin.New(limits, env.Defaults)
+	rules, err := known.NewRules(known.Builtin, limits, env.Defaults)
 	if err != nil {
 		return Config{}, err
 	}
