@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -46,7 +45,11 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	}
 	fmt.Fprintln(stderr, "bucketwarm:", err)
 	if missing, ok := errors.AsType[*bucketing.MissingLimitsError](err); ok {
-		fmt.Fprintf(stderr, "Give them as the engine has them: --%s N\n", flagName(strings.Join(missing.Names, " N --")))
+		fmt.Fprint(stderr, "Give them as the engine has them:")
+		for _, name := range missing.Names {
+			fmt.Fprintf(stderr, " --%s N", flagName(name))
+		}
+		fmt.Fprintln(stderr)
 	}
 	return int(exitTrouble)
 }
@@ -55,7 +58,8 @@ func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "bucketwarm",
 		Short: "Record the shapes that real traffic uses, and warm only the graphs for those",
-		Example: `  bucketwarm calibrate -o buckets.yaml
+		Example: `  bucketwarm run --auto /cache/buckets -- vllm serve MODEL
+  bucketwarm calibrate -o buckets.yaml
   VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
@@ -64,26 +68,26 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
-	for _, group := range []struct {
-		title    string
-		commands []*cobra.Command
-	}{
-		{"Record and serve", []*cobra.Command{newCalibrateCommand(), newRunCommand(), newServeCommand(), newImportCommand()}},
-		{"Choose and review buckets", []*cobra.Command{
-			newPlanCommand(), newCheckCommand(), newDiffCommand(), newReportCommand(), newMergeCommand(), newConvertCommand(), newBucketsCommand(),
-		}},
-		{"Measure and size", []*cobra.Command{
-			newBenchCommand(), newSimulateCommand(), newProfileCommand(), newFitCommand(), newTuneCommand(), newPlaceCommand(), newDevicesCommand(),
-		}},
-	} {
-		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title + ":"})
-		for _, cmd := range group.commands {
-			cmd.GroupID, cmd.Args = group.title, withSynopsis(cmd.Args)
-			root.AddCommand(cmd)
-		}
-	}
+	addGroup(root, "Record and serve",
+		newCalibrateCommand(), newRunCommand(), newServeCommand(), newImportCommand())
+	addGroup(root, "Choose and review buckets",
+		newPlanCommand(), newCheckCommand(), newDiffCommand(), newReportCommand(),
+		newMergeCommand(), newConvertCommand(), newBucketsCommand())
+	addGroup(root, "Measure and size",
+		newBenchCommand(), newSimulateCommand(), newProfileCommand(), newFitCommand(),
+		newTuneCommand(), newPlaceCommand(), newDevicesCommand())
 	root.AddCommand(newVersionCommand())
 	return root
+}
+
+// addGroup adds commands to root, under one heading of its help.
+func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
+	root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+	for _, cmd := range commands {
+		cmd.GroupID = title
+		cmd.Args = withSynopsis(cmd.Args)
+		root.AddCommand(cmd)
+	}
 }
 
 // withSynopsis shows how a command is called when its arguments or required flags are wrong.

@@ -28,20 +28,27 @@ func newVersionCommand() *cobra.Command {
 		Example: "  bucketwarm version --json",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			result := versionResult{Version: version, Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
-			if info, ok := debug.ReadBuildInfo(); ok {
-				result.Version = cmp.Or(version, info.Main.Version)
-				result.CGo = slices.Contains(info.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "1"})
-			}
-			return printResult(cmd, result, func(w io.Writer) {
-				build := "static: no xla backend or NVML"
-				if result.CGo {
-					build = "cgo: with the xla backend and NVML"
-				}
-				fmt.Fprintf(w, "bucketwarm %s (%s, %s, %s)\n", result.Version, result.Go, result.Platform, build)
-			})
+			result := thisBuild()
+			return printResult(cmd, result, result.writeText)
 		},
 	}
 	addJSONFlag(cmd)
 	return cmd
+}
+
+func thisBuild() versionResult {
+	result := versionResult{Version: version, Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
+	if info, ok := debug.ReadBuildInfo(); ok {
+		result.Version = cmp.Or(version, info.Main.Version)
+		result.CGo = slices.Contains(info.Settings, debug.BuildSetting{Key: "CGO_ENABLED", Value: "1"})
+	}
+	return result
+}
+
+func (r versionResult) writeText(w io.Writer) {
+	build := "static: no xla backend or NVML"
+	if r.CGo {
+		build = "cgo: with the xla backend and NVML"
+	}
+	fmt.Fprintf(w, "bucketwarm %s (%s, %s, %s)\n", r.Version, r.Go, r.Platform, build)
 }
