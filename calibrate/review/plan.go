@@ -44,7 +44,8 @@ func (s Subject) Plan(options plan.Options) (Plan, error) {
 	s.Criteria = s.PlanCriteria
 	verdict := s.Assess()
 	if !verdict.Safe {
-		return Plan{}, fmt.Errorf("%w was found: in the best, %s", plan.ErrNoSafeSet, strings.Join(verdict.Failures, ", and "))
+		failures := strings.Join(verdict.Failures, ", and ")
+		return Plan{}, fmt.Errorf("%w was found: in the best, %s", plan.ErrNoSafeSet, failures)
 	}
 	return Plan{Result: result, Subject: s, Verdict: verdict}, nil
 }

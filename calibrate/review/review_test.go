@@ -32,7 +32,9 @@ var (
 	buckets = bucketing.NewSet(prefill(1, 512, 0), prefill(1, 512, 7), decode(8, 64))
 )
 
-func resolve(t *testing.T, settings review.Settings, file configfiles.File, recording configfiles.Recording) review.Subject {
+func resolve(
+	t *testing.T, settings review.Settings, file configfiles.File, recording configfiles.Recording,
+) review.Subject {
 	t.Helper()
 	subject, err := settings.Resolve(review.Inputs{File: file, Recording: recording})
 	if err != nil {
@@ -49,7 +51,8 @@ func flatCost(name string) *bucketing.CostModel {
 // timed is a recording in which every bucket of the default set has step times and a warmup.
 func timed(t *testing.T) configfiles.Recording {
 	times := bucketing.Times{}
-	for _, bucket := range resolve(t, review.Settings{Origin: origin}, configfiles.File{}, configfiles.Recording{}).Rules.Default() {
+	rules := resolve(t, review.Settings{Origin: origin}, configfiles.File{}, configfiles.Recording{}).Rules
+	for _, bucket := range rules.Default() {
 		timing := bucketing.Timing{Steps: bucketing.Histogram{}, WarmupSeconds: 2}
 		for range 100 {
 			timing.Steps.Observe(float64(1 + bucket.Size() + bucket.Blocks))
@@ -115,6 +118,8 @@ func TestAReportedListCountsOnlyUnderItsOwnSettings(t *testing.T) {
 	released := origin
 	released.EngineVersion = gaudi.Main
 	otherCache := configfiles.Origin{Limits: bucketing.Limits{KVBlocks: 65}}
+	otherMode := configfiles.Origin{Limits: bucketing.Limits{ContiguousPA: true}}
+	otherVersion := configfiles.Origin{EngineVersion: "0.21"}
 
 	for name, c := range map[string]struct {
 		flags, file, usage configfiles.Origin
@@ -125,8 +130,8 @@ func TestAReportedListCountsOnlyUnderItsOwnSettings(t *testing.T) {
 		"in the usage of an old file":  {file: released, usage: reported},
 		"with the same flags":          {flags: origin, file: reported},
 		"with another cache":           {flags: otherCache, file: reported, wantEstimate: "0.24"},
-		"with another mode":            {flags: configfiles.Origin{Limits: bucketing.Limits{ContiguousPA: true}}, file: reported, wantEstimate: "0.24"},
-		"with another version":         {flags: configfiles.Origin{EngineVersion: "0.21"}, file: reported, wantEstimate: "0.21"},
+		"with another mode":            {flags: otherMode, file: reported, wantEstimate: "0.24"},
+		"with another version":         {flags: otherVersion, file: reported, wantEstimate: "0.21"},
 		"of an unknown version":        {file: unreleased},
 		"of one, with another cache":   {flags: otherCache, file: unreleased, wantEstimate: "0.26"},
 		"in usage under other limits":  {file: otherCache.Or(origin), usage: reported, wantEstimate: "0.24"},
@@ -158,6 +163,7 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 	}
 	own := bucketing.Criteria{Cost: flatCost("own")}
 	unmeasured := bucketing.Criteria{Cost: bucketing.UnmeasuredCost(128)}
+	firstPlan := configfiles.File{Planned: true, Criteria: unmeasured}
 	untimed := configfiles.Recording{Origin: origin, Usage: usage}
 	for name, c := range map[string]struct {
 		given             *bucketing.CostModel
@@ -168,7 +174,7 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 		"given":                   {flatCost("given"), configfiles.File{Criteria: own}, timed(t), "given", "given"},
 		"a plan":                  {nil, configfiles.File{Planned: true, Criteria: own}, untimed, "own", "own"},
 		"a plan with times":       {nil, configfiles.File{Planned: true, Criteria: own}, timed(t), "own", "times"},
-		"a first plan with times": {nil, configfiles.File{Planned: true, Criteria: unmeasured}, timed(t), "unmeasured", "times"},
+		"a first plan with times": {nil, firstPlan, timed(t), "unmeasured", "times"},
 		"a released plan":         {nil, configfiles.File{Planned: true}, untimed, "reference", "unmeasured"},
 		"a released calibration":  {nil, configfiles.File{ForSafety: buckets}, untimed, "reference", "unmeasured"},
 		"a calibration":           {nil, configfiles.File{Criteria: unmeasured}, timed(t), "times", "times"},
@@ -193,7 +199,8 @@ func TestAPlanIsMadeByRecordedTimesWithNoSetting(t *testing.T) {
 		t.Fatal(err)
 	}
 	verdict := planned.Verdict
-	if verdict.CostBasis != review.Measured || verdict.WarmupSeconds > 60 || verdict.WarmupSeconds < float64(verdict.Graphs) {
+	inBudget := float64(verdict.Graphs) < verdict.WarmupSeconds && verdict.WarmupSeconds <= 60
+	if verdict.CostBasis != review.Measured || !inBudget {
 		t.Errorf("%d graphs of 2 s take %v s, by a cost that is %s", verdict.Graphs, verdict.WarmupSeconds, verdict.CostBasis)
 	}
 
@@ -267,7 +274,8 @@ func TestAPlanDoesNotReplaceAPersonsFile(t *testing.T) {
 }
 
 func TestUsageOfAnotherKindOfEngineIsNotJudgedOn(t *testing.T) {
-	recording := configfiles.Recording{Origin: configfiles.Origin{Engine: vllm.Name}, Usage: bucketing.Usage{decode(3, 0): 9}}
+	recording := configfiles.Recording{Usage: bucketing.Usage{decode(3, 0): 9}}
+	recording.Engine = vllm.Name
 	subject := resolve(t, review.Settings{}, configfiles.File{Origin: origin, Buckets: buckets}, recording)
 	verdict := subject.Assess()
 	_, thresholdErr := verdict.Missed(review.Thresholds{MaxPaddingPct: new(50.0)})

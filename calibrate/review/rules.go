@@ -107,7 +107,7 @@ func (s *Subject) assumeEngine(limits bucketing.Limits) (string, error) {
 		}
 		engine = known.Builtin
 	}
-	s.Notes = append(s.Notes, fmt.Sprintf("no engine is named, so the rules are those of %s; choose with --engine", engine))
+	s.Notes = append(s.Notes, "no engine is named, so the rules are those of "+engine+"; choose with --engine")
 	return engine, nil
 }
 

@@ -102,7 +102,8 @@ func (v Verdict) Grounds() []string {
 	grounds := []string{"Cost model: " + v.Cost + "."}
 	switch v.CostBasis {
 	case Measured:
-		grounds = append(grounds, "Step times were measured. Where no step ran, the bound is held against every plausible cost.")
+		grounds = append(grounds,
+			"Step times were measured. Where no step ran, the bound is held against every plausible cost.")
 	case Unmeasured:
 		grounds = append(grounds, "No step times were measured, so the bound is held against every plausible cost.")
 	}
@@ -112,8 +113,9 @@ func (v Verdict) Grounds() []string {
 			since.PaddingPct, since.LatencyPct, since.WorstSlowdown))
 	}
 	if v.Estimate != "" {
-		grounds = append(grounds, fmt.Sprintf("The default set is an estimate for %s %s: the engine has not reported its own "+
-			"under these limits.", v.Engine, v.Estimate))
+		grounds = append(grounds, fmt.Sprintf(
+			"The default set is an estimate for %s %s: the engine has not reported its own under these limits.",
+			v.Engine, v.Estimate))
 	}
 	if v.OutsideLimits > 0 {
 		grounds = append(grounds, fmt.Sprintf("%d of the %d recorded steps cannot run under these limits, and are left out.",

@@ -64,7 +64,8 @@ func (j judged) cautions() []string {
 			whole(v.OutsideLimits), counted(v.Steps, "step")))
 	}
 	if v.LatencyPct != nil && *v.LatencyPct > noticeablePct {
-		cautions = append(cautions, "This traffic is modelled to run "+percent(*v.LatencyPct)+" slower than on the default set.")
+		cautions = append(cautions,
+			"This traffic is modelled to run "+percent(*v.LatencyPct)+" slower than on the default set.")
 	}
 	if j.outdated() {
 		cautions = append(cautions, "It is safe by its own cost, but not by the times recorded since.")

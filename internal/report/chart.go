@@ -18,6 +18,11 @@ type chart struct {
 	Legend         []key
 }
 
+// newGraph returns a chart with grid lines, for lines and points.
+func newGraph(xLabel string, x axis, yLabel string, y axis) *chart {
+	return &chart{XLabel: xLabel, YLabel: yLabel, XTicks: x.ticks, YTicks: y.ticks, Gridded: true}
+}
+
 // key is an entry of a legend.
 type key struct{ Class, Text string }
 

@@ -42,7 +42,8 @@ func (j judged) coverSection() section {
 		for _, problem := range v.Problems {
 			list.add(problem.Bucket.String(), string(problem.Fate), problem.Reason)
 		}
-		s.Cards = append(s.Cards, card{Title: "Buckets that the engine cannot use as they are", Wide: true, Table: list.fold()})
+		const title = "Buckets that the engine cannot use as they are"
+		s.Cards = append(s.Cards, card{Title: title, Wide: true, Table: list.fold()})
 	}
 	return s
 }

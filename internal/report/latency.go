@@ -51,7 +51,7 @@ func distribution(runs []Run, metric int) *chart {
 
 	x := timeAxis(across, span.least, span.most)
 	y := axis{direction: upward, high: 100}.labelled(roundPercent, 0, 25, 50, 75, 100)
-	c := &chart{XLabel: "time (log scale)", YLabel: "share within that time", XTicks: x.ticks, YTicks: y.ticks, Gridded: true}
+	c := newGraph("time (log scale)", x, "share within that time", y)
 	for i, run := range runs {
 		class := runClass(runs, i)
 		line := c.layer("line " + class)
@@ -118,7 +118,7 @@ func timeline(runs []Run) *chart {
 
 	x := linearAxis(across, end.Seconds(), figure)
 	y := timeAxis(upward, span.least, span.most)
-	c := &chart{XLabel: "seconds into the run", YLabel: "time (log scale)", XTicks: x.ticks, YTicks: y.ticks, Gridded: true}
+	c := newGraph("seconds into the run", x, "time (log scale)", y)
 	for i, run := range runs {
 		line := c.layer("line " + runClass(runs, i))
 		for stretch, millis := range slowest[i] {

@@ -61,12 +61,15 @@ func TestAPlanIsJudgedByItsOwnCriteria(t *testing.T) {
 
 	wantText(t, render(t, []Set{byReference}, nil), "Unsafe", "bucketwarm plan TRAFFIC --engine vllm-gaudi")
 	wantText(t, render(t, []Set{byReference, byFlat}, nil),
-		fmt.Sprintf("Safe, with %d graphs", len(file.Buckets)), "→ 1.00×", "Cost model: flat", "judged by its own cost model")
+		fmt.Sprintf("Safe, with %d graphs", len(file.Buckets)), "→ 1.00×", "Cost model: flat",
+		"judged by its own cost model")
 }
 
 func TestEveryChangedBucketIsListed(t *testing.T) {
 	many, _ := bucketing.Product(bucketing.Prefill, []int{1}, bucketing.Range{Min: 4, Step: 4, Max: 484}.Sizes(), []int{0})
-	html := render(t, []Set{newSet(t, gaudi.Name, small, nil, many...), newSet(t, gaudi.Name, small, nil, decode(8, 32))}, nil)
+	before := newSet(t, gaudi.Name, small, nil, many...)
+	after := newSet(t, gaudi.Name, small, nil, decode(8, 32))
+	html := render(t, []Set{before, after}, nil)
 	wantText(t, html, fmt.Sprint(len(many), " removed"), fmt.Sprint(len(many)-openRows, " more"))
 	for _, bucket := range many {
 		if !strings.Contains(html, "<td>"+bucket.String()+"</td>") {
@@ -77,7 +80,8 @@ func TestEveryChangedBucketIsListed(t *testing.T) {
 
 func TestTrafficThatIsUnknownIsNotZero(t *testing.T) {
 	file := configfiles.File{Origin: configfiles.Origin{Engine: gaudi.Name, Limits: small}}
-	foreign := configfiles.Recording{Origin: configfiles.Origin{Engine: vllm.Name}, Usage: bucketing.Usage{decode(3, 0): 5}}
+	foreign := configfiles.Recording{Usage: bucketing.Usage{decode(3, 0): 5}}
+	foreign.Engine = vllm.Name
 	tooLarge := configfiles.Recording{Usage: bucketing.Usage{decode(99, 500): 5}}
 	for warning, inputs := range map[string]review.Inputs{
 		"put it beside the file as b.usage.csv": {FilePath: "dir/b.yaml"},
@@ -164,7 +168,7 @@ func TestTimelineStartsWithTheRun(t *testing.T) {
 func TestAppendedRunsGiveTheLastTwo(t *testing.T) {
 	var content string
 	for _, ttft := range []int{10, 20, 30} {
-		content += fmt.Sprintf(`{"backend": "vllm", "num_prompts": 1, "completed": 1, "duration": 1, "mean_ttft_ms": %d}`, ttft)
+		content += fmt.Sprintf(`{"num_prompts": 1, "completed": 1, "duration": 1, "mean_ttft_ms": %d}`, ttft)
 		content += "\n"
 	}
 	wantText(t, savedRuns(t, content), "run.json (run 2 of 3) → run.json (run 3 of 3)", "20 ms → 30 ms")

@@ -15,7 +15,8 @@ func paddingSection(sets []judged, fresh plan.Result, planErr error) section {
 	last := sets[len(sets)-1]
 	s := section{
 		Title: "What padding costs",
-		Intro: fmt.Sprintf("Padding is the modelled time above that of the unpadded shapes. It is %s, and %s on the default set.",
+		Intro: fmt.Sprintf(
+			"Padding is the modelled time above that of the unpadded shapes. It is %s, and %s on the default set.",
 			percent(last.verdict.PaddingPct), percent(last.verdict.Default.PaddingPct)),
 		Cards: []card{{Title: "Padding against graphs", Chart: curveChart(sets, fresh.Curve)}, last.wasteCard()},
 	}
@@ -64,7 +65,7 @@ func curveChart(sets []judged, curve []plan.Point) *chart {
 
 	x := linearAxis(across, 1.02*float64(mostGraphs), figure)
 	y := linearAxis(upward, 1.1*mostPadding, roundPercent)
-	c := &chart{XLabel: "graphs", YLabel: "padding", XTicks: x.ticks, YTicks: y.ticks, Gridded: true}
+	c := newGraph("graphs", x, "padding", y)
 	line := c.layer("line best")
 	for _, point := range curve {
 		line.extend(x.at(float64(point.Graphs)), y.at(point.PaddingPct))

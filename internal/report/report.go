@@ -50,7 +50,8 @@ func Write(w io.Writer, sets []Set, runs []Run) error {
 // WriteLive renders the report on a running engine: the buckets in force, and the traffic so far.
 // criteria are those of its bucket file, or zero if it has none.
 func WriteLive(
-	w io.Writer, rules bucketing.Rules, buckets bucketing.Set, recording configfiles.Recording, criteria bucketing.Criteria,
+	w io.Writer, rules bucketing.Rules, buckets bucketing.Set,
+	recording configfiles.Recording, criteria bucketing.Criteria,
 ) error {
 	settings := review.Settings{Rules: rules, Origin: recording.Origin}
 	file := configfiles.File{Buckets: buckets, Criteria: criteria}

@@ -32,7 +32,9 @@ var (
 )
 
 // newSet has the default set if it is given no buckets.
-func newSet(t testing.TB, engine string, limits bucketing.Limits, usage bucketing.Usage, buckets ...bucketing.Shape) Set {
+func newSet(
+	t testing.TB, engine string, limits bucketing.Limits, usage bucketing.Usage, buckets ...bucketing.Shape,
+) Set {
 	t.Helper()
 	cost := bucketing.ReferenceCost(limits.BlockSize)
 	cost.Name = hostile
@@ -116,10 +118,14 @@ func TestPageStatesTheMeasures(t *testing.T) {
 
 func TestEveryKindOfInputDraws(t *testing.T) {
 	usage := bucketing.Usage{prefill(1, 100, 0): 3, decode(3, 0): 1, prefill(2, 9000, 70): 1}
-	batched, tiny := small, bucketing.Limits{MaxNumSeqs: 1, MaxNumBatchedTokens: 16, MaxModelLen: 16, BlockSize: 16, KVBlocks: 1}
+	batched := small
+	tiny := bucketing.Limits{MaxNumSeqs: 1, MaxNumBatchedTokens: 16, MaxModelLen: 16, BlockSize: 16, KVBlocks: 1}
 	batched.MaxPrefillBatch = 4
-	crowd, _ := bucketing.Product(bucketing.Prefill, []int{1}, bucketing.Range{Min: 2, Step: 2, Max: 512}.Sizes(), []int{0, 1, 2})
-	summaryOnly, failed := newRun(10, 1), Run{"failed", results.Run{Summary: results.Summarize([]results.Record{{Error: "refused"}})}}
+	evenSizes := bucketing.Range{Min: 2, Step: 2, Max: 512}.Sizes()
+	crowd, _ := bucketing.Product(bucketing.Prefill, []int{1}, evenSizes, []int{0, 1, 2})
+	twoEngines := []Set{newSet(t, gaudi.Name, small, usage), newSet(t, "sglang", small, usage)}
+	summaryOnly := newRun(10, 1)
+	failed := Run{"failed", results.Run{Summary: results.Summarize([]results.Record{{Error: "refused"}})}}
 	summaryOnly.Results.Records = nil
 	for want, c := range map[string]struct {
 		sets []Set
@@ -128,7 +134,7 @@ func TestEveryKindOfInputDraws(t *testing.T) {
 		"No steps have been recorded":         {sets: []Set{newSet(t, "builtin", tiny, nil)}},
 		"Prefill of several prompts":          {sets: []Set{newSet(t, gaudi.Name, batched, usage)}},
 		"tokens in the step":                  {sets: []Set{newSet(t, "vllm", small, usage)}},
-		"requests in the step":                {sets: []Set{newSet(t, gaudi.Name, small, usage), newSet(t, "sglang", small, usage)}},
+		"requests in the step":                {sets: twoEngines},
 		"768 buckets, too many to tell apart": {sets: []Set{newSet(t, gaudi.Name, small, usage, crowd...)}},
 		"Time to first token, P99 18.9 ms":    {runs: []Run{summaryOnly}},
 		"did not serve the same tokens":       {runs: []Run{failed, newRun(1, 1)}},
@@ -150,7 +156,8 @@ func TestHeatLiesUnderItsBucket(t *testing.T) {
 	c := m.card("", set, nil, key{}).Chart
 	var cell path
 	cell.box(box{left: m.x.at(15), bottom: m.y.at(3), right: c.Marks[0].X, top: c.Marks[0].Y})
-	if !slices.ContainsFunc(c.Paths, func(p *path) bool { return strings.HasPrefix(p.Class, "heat") && p.D() == cell.D() }) {
+	isCell := func(p *path) bool { return strings.HasPrefix(p.Class, "heat") && p.D() == cell.D() }
+	if !slices.ContainsFunc(c.Paths, isCell) {
 		t.Errorf("no heat at %s", cell.D())
 	}
 }
@@ -167,10 +174,15 @@ func TestInChromium(t *testing.T) {
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
 	defer cancel()
-	// The sandbox does not start as root, and the page is our own. The browser resolves no name.
-	dom, err := exec.CommandContext(ctx, browser, "--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking",
-		"--host-resolver-rules=MAP * ~NOTFOUND", "--user-data-dir="+filepath.Join(dir, "profile"),
-		"--window-size=1240,1400", "--screenshot="+shot, "--dump-dom", "file://"+source).Output()
+	args := []string{
+		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync",
+		"--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND",
+		"--user-data-dir=" + filepath.Join(dir, "profile"), "--window-size=1240,1600", "--screenshot=" + shot, "--dump-dom",
+	}
+	if os.Geteuid() == 0 {
+		args = append(args, "--no-sandbox") // the sandbox does not start as root
+	}
+	dom, err := exec.CommandContext(ctx, browser, append(args, "file://"+source)...).Output()
 	encoded, readErr := os.ReadFile(shot)
 	if err := errors.Join(err, readErr); err != nil {
 		t.Fatal(err)
@@ -191,7 +203,9 @@ func TestInChromium(t *testing.T) {
 		}
 	}
 	for what, rgb := range map[string]color.RGBA{
-		"the busiest cell": {0x18, 0x36, 0x79, 0xff}, "a removed bucket": {0xd9, 0x73, 0x0d, 0xff}, "an added bucket": {0x0c, 0x94, 0x79, 0xff},
+		"the busiest cell": {0x18, 0x36, 0x79, 0xff},
+		"a removed bucket": {0xd9, 0x73, 0x0d, 0xff},
+		"an added bucket":  {0x0c, 0x94, 0x79, 0xff},
 	} {
 		if pixels[rgb] < 50 {
 			t.Errorf("the screenshot has %d pixels of %s", pixels[rgb], what)
@@ -200,7 +214,9 @@ func TestInChromium(t *testing.T) {
 }
 
 func BenchmarkWrite(b *testing.B) {
-	limits := bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 3584}
+	limits := bucketing.Limits{
+		MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 3584,
+	}
 	for i, name := range []string{"1x", "10x"} {
 		random, usage, size := rand.New(rand.NewPCG(1, 1)), bucketing.Usage{}, 1+9*i
 		for range 10_000 * size {
