@@ -13,8 +13,15 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: The traffic on {{ $labels.instance }} would run over 5% faster on the default buckets.
-          description: The workload has moved away from the one that was planned for. Plan again.
+          summary: The traffic on {{ $labels.instance }} takes over 5% longer than on the engine's own list.
+          description: The workload has moved away from the plan. Restart under --auto, or else plan again.
+      - alert: BucketRestartWouldGain
+        expr: bucketwarm_restart_gain_ratio > 0.1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: A restart of {{ $labels.instance }} would save {{ $value | humanizePercentage }} of its step time.
+          description: Its next start will plan from the new traffic. Restart it when that suits you.
       - alert: BucketFileMismatch
         expr: bucketwarm_mismatches > 0
         labels: {severity: warning}

@@ -1,4 +1,5 @@
-# Adds up the replicas' usage and plans from it. The log of the last container is the new bucket file.
+# Adds up the usage of the replicas in pinned.yaml, and plans from it.
+# The log of the last container is the new bucket file.
 apiVersion: batch/v1
 kind: Job
 metadata:

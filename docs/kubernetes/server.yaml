@@ -1,4 +1,5 @@
-# vllm-gaudi behind bucketwarm. Replace the two images, the model and the limits with your own.
+# vllm-gaudi behind bucketwarm, which plans each start from the traffic that all replicas have recorded.
+# Replace the two images, the model and the limits with your own.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -16,6 +17,7 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
+      hostIPC: true
       initContainers:
         - name: bucketwarm
           image: bucketwarm:latest
@@ -28,7 +30,7 @@ spec:
         - name: engine
           image: vllm-gaudi:latest
           imagePullPolicy: IfNotPresent
-          command: [/opt/bucketwarm/bucketwarm, run, --engine=vllm-gaudi, --strict, "--admin-addr=:9090", --grace=50s, --]
+          command: [/opt/bucketwarm/bucketwarm, run, --engine=vllm-gaudi, --auto=/buckets, "--admin-addr=:9090", --grace=50s, --]
           args:
             - vllm
             - serve
@@ -36,13 +38,10 @@ spec:
             - --max-num-seqs=128
             - --max-num-batched-tokens=2048
             - --max-model-len=8192
-            # The same KV size at every start keeps both the bucket file and the recipe cache valid.
+            # The same KV size at every start keeps both the plan and the recipe cache valid.
             - --num-gpu-blocks-override=3584
-          # The profiler writes to the working directory.
           workingDir: /tmp
           env:
-            - {name: VLLM_HPU_BUCKET_CFG, value: /etc/bucketwarm/buckets.yaml}
-            - {name: BUCKETWARM_RECORD, value: /tmp/live.usage.csv}
             - {name: PT_HPU_RECIPE_CACHE_CONFIG, value: "/cache/recipes,False,8192"}
             - {name: HOME, value: /cache}
             - {name: HABANA_LOGS, value: /tmp/habana}
@@ -63,17 +62,21 @@ spec:
           livenessProbe:
             httpGet: {path: /livez, port: admin}
           resources:
-            limits: {habana.ai/gaudi: 1}
-          securityContext: {readOnlyRootFilesystem: true, allowPrivilegeEscalation: false}
+            # These are the figures of Intel's quick start. Fit them to your nodes.
+            limits: {habana.ai/gaudi: 1, memory: 409Gi, hugepages-2Mi: 95000Mi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {add: [SYS_NICE]}
           volumeMounts:
             - {name: bin, mountPath: /opt/bucketwarm, readOnly: true}
-            - {name: buckets, mountPath: /etc/bucketwarm, readOnly: true}
+            - {name: buckets, mountPath: /buckets}
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: bin, emptyDir: {}}
-        - {name: buckets, configMap: {name: llm-buckets}}
+        - {name: buckets, persistentVolumeClaim: {claimName: llm-buckets}}
         - {name: tmp, emptyDir: {}}
         - {name: shm, emptyDir: {medium: Memory}}
   # Each replica has its own, since the recipe cache needs file locks that NFS lacks.
@@ -94,7 +97,7 @@ spec:
   ports:
     - {name: http, port: 8000, targetPort: http}
 ---
-# Gives each replica a name, for the planning Job and for Prometheus.
+# Gives each replica a name, for Prometheus.
 apiVersion: v1
 kind: Service
 metadata:
@@ -105,3 +108,13 @@ spec:
   selector: {app: llm}
   ports:
     - {name: admin, port: 9090, targetPort: admin}
+---
+# The history that the replicas share. Name a storage class that several nodes can write to.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: llm-buckets
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 10Gi}
