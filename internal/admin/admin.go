@@ -68,6 +68,7 @@ func Routes(source Source, extra ...prometheus.Collector) *http.ServeMux {
 	mux.Handle("GET /readyz", Readiness(source))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.Handle("GET /usage", usage(source))
+	mux.Handle("GET /report", liveReport(source))
 	return mux
 }
 

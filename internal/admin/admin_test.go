@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -32,7 +33,9 @@ func get(routes http.Handler, path string) *httptest.ResponseRecorder {
 
 func TestProbesOfAnEngineThatIsWarming(t *testing.T) {
 	warming := Routes(&fakeSource{refusal: errors.New("warming up")})
-	for path, want := range map[string]int{"/livez": 200, "/readyz": 503, "/metrics": 200, "/usage": 404} {
+	for path, want := range map[string]int{
+		"/livez": 200, "/readyz": 503, "/metrics": 200, "/usage": 404, "/report": 503,
+	} {
 		if got := get(warming, path).Code; got != want {
 			t.Errorf("%s gave %d, want %d", path, got, want)
 		}
@@ -55,5 +58,24 @@ func TestUsageTravelsWithItsOriginAndTimes(t *testing.T) {
 	}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Error(diff)
+	}
+}
+
+func TestTheReportShowsTheBucketsInForceAndTheTraffic(t *testing.T) {
+	source := servingSource(t)
+	source.recording.Usage[smallPass] = 1234
+	reply := get(Routes(source), "/report")
+	if reply.Code != http.StatusOK || !strings.HasPrefix(reply.Header().Get("Content-Type"), "text/html") {
+		t.Fatalf("got %d %s", reply.Code, reply.Body)
+	}
+	for _, want := range []string{largeBucket.String(), "1,234"} {
+		if !strings.Contains(reply.Body.String(), want) {
+			t.Errorf("the page lacks %q", want)
+		}
+	}
+
+	source.recording.Usage = nil
+	if reply := get(Routes(source), "/report"); reply.Code != http.StatusOK {
+		t.Errorf("before any traffic: %d %s", reply.Code, reply.Body)
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"net/http"
+	"os"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -116,6 +118,24 @@ func TestWhatIsUnknownIsAbsent(t *testing.T) {
 	wantAbsent(t, scrape(t, Routes(&fakeSource{})), "steps_total")
 }
 
+func TestTheAlertsAskForMetricsThatExist(t *testing.T) {
+	rules, err := os.ReadFile("../../docs/kubernetes/alerts.rules.yml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	source := servingSource(t)
+	source.recording.Times = measuredTimes()
+	source.status.RestartGain = new(0.0)
+	served := scrape(t, Routes(source))
+	served["eager_steps_total"] = 0 // a wrapped engine adds it
+
+	for _, match := range regexp.MustCompile(Namespace+`_(\w+)`).FindAllStringSubmatch(string(rules), -1) {
+		if _, present := served[match[1]]; !present {
+			t.Errorf("there is no metric %s", match[0])
+		}
+	}
+}
+
 // measuredTimes are those of a device on which largeBucket takes about a millisecond.
 func measuredTimes() bucketing.Times {
 	times := bucketing.Times{}
@@ -164,7 +184,7 @@ func BenchmarkRoutes(b *testing.B) {
 			source.recording.Usage[bucketing.DecodeShape(batch, batch+i/128)] = 10
 		}
 		routes := Routes(source)
-		for _, route := range []string{"metrics", "usage"} {
+		for _, route := range []string{"metrics", "usage", "report"} {
 			b.Run(fmt.Sprintf("%s/shapes=%d", route, shapes), func(b *testing.B) {
 				for b.Loop() {
 					if reply := get(routes, "/"+route); reply.Code != http.StatusOK {

@@ -34,7 +34,9 @@ func TestListensAtOnceAndIsReadyWhenWarm(t *testing.T) {
 
 	close(turns)
 	<-r.Warm()
-	r.wantStatuses(t, map[string]int{"/readyz": 200, "/health": 200, "/usage": 404, "/v1/completions": 405})
+	r.wantStatuses(t, map[string]int{
+		"/readyz": 200, "/health": 200, "/usage": 404, "/report": 200, "/v1/completions": 405,
+	})
 }
 
 func TestReadyAtCoverAnswersAlikeWhileACompileIsStuck(t *testing.T) {
