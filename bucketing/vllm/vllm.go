@@ -72,7 +72,7 @@ func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 	if r.separate {
 		allowed = r.largestTokens(ownList.Phase(bucketing.Decode))
 	}
-	allowed = cmp.Or(limits.MaxCaptureSize, allowed)
+	allowed = cmp.Or(r.userCeiling(bucketing.Decode), allowed)
 	r.widestDecode = min(r.fullBatch(), allowed) / r.multiple * r.multiple
 
 	// A ceiling may be the end of a list that the user gave, which an estimate would stop short of.
@@ -118,10 +118,14 @@ func (r *Rules) fullBatch() int {
 
 // userCeiling is the most tokens that the user allows in a graph of one phase, or 0 for any number.
 func (r *Rules) userCeiling(phase bucketing.Phase) int {
-	if r.separate && phase == bucketing.Prefill {
-		return r.Limits().MaxPrefillCaptureSize
+	limits := r.Limits()
+	switch {
+	case r.separate && phase == bucketing.Prefill:
+		return limits.MaxPrefillCaptureSize
+	case limits.GraphMode == bucketing.MixedGraphs: // decodes run in the graphs for prefills
+		return cmp.Or(limits.MaxPrefillCaptureSize, limits.MaxCaptureSize)
 	}
-	return r.Limits().MaxCaptureSize
+	return limits.MaxCaptureSize
 }
 
 // ceiling is the most tokens that a graph of one phase can have.

@@ -28,8 +28,10 @@ type Deployment interface {
 // Settings are what can be told of an engine before it starts. A zero field is unknown.
 type Settings struct {
 	// Model is the model's name or path, fit to be saved: see [enginelog.ModelName].
-	Model  string
-	Limits bucketing.Limits
+	Model string
+	// Version is that of the installed engine.
+	Version string
+	Limits  bucketing.Limits
 	// URL is where the server will listen, without a path.
 	URL string
 	// Unmodelled says why no list can be judged or applied: the engine is in a mode that its rules
@@ -92,6 +94,11 @@ func (d Definition) Open(cmd cmdline.Command) (Deployment, error) {
 
 // ErrNoCommand is the error for a command without a program.
 var ErrNoCommand = errors.New("no engine command: give it after --")
+
+// ErrSeveralHosts is why an engine that takes its list by flags keeps its own when it spans hosts.
+// Ranks with different lists would wait for each other for ever.
+var ErrSeveralHosts = Unsupported("each host would choose its list alone, and all must have the same: " +
+	"give them all the flags that bucketwarm plan prints")
 
 // Unsupported returns an [errors.ErrUnsupported] that reads as its reason alone.
 func Unsupported(reason string) error { return unsupported(reason) }

@@ -91,7 +91,8 @@ func (d *flagDriver) firstList(ctx context.Context) (*list, error) {
 	if err := cmp.Or(r.checkFileEngine(), r.settings.Unmodelled); err != nil {
 		return nil, r.config.FallBack(err)
 	}
-	origin := r.origin(engines.Report{Limits: d.deployment.Expect(r.file.Limits)}).Or(r.file.Origin)
+	expected := engines.Report{Version: r.settings.Version, Limits: d.deployment.Expect(r.file.Limits)}
+	origin := r.origin(expected).Or(r.file.Origin)
 	rules, err := r.rulesFor(origin)
 	if err != nil {
 		return nil, r.config.FallBack(d.explain(err))
@@ -173,7 +174,10 @@ func (d *flagDriver) check(facts enginelog.Facts) (*launch, error) {
 	report := d.deployment.Started(facts, expected, d.given != nil)
 	origin := r.origin(report)
 	if d.given != nil {
-		origin = origin.Or(r.file.Origin) // which keeps the file's own list, if that still applies
+		// This keeps the file's own list if it still applies, but no mode that the engine has turned off.
+		if filled := origin.Or(r.file.Origin); filled.Limits == origin.Limits {
+			origin = filled
+		}
 	}
 	rules, err := r.rulesFor(origin)
 	unmodelled := cmp.Or(report.Unmodelled, r.settings.Unmodelled)
@@ -183,14 +187,14 @@ func (d *flagDriver) check(facts enginelog.Facts) (*launch, error) {
 		r.log.Debug().Err(err).Msg("the engine's rules are not known")
 		return nil, nil
 	case d.given == nil:
-		d.hold(origin, rules, calibrate.Choice{Buckets: held(rules, facts.Listed, rules.Default())})
+		d.hold(origin, rules, calibrate.Choice{Buckets: rules.Default()})
 		return nil, nil
 	case err != nil || unmodelled != nil:
 		return d.fallBack(fmt.Errorf("cannot tell whether the buckets are safe: %w", cmp.Or(unmodelled, err)))
 	}
 
 	kept := d.given.Choice
-	kept.Buckets = held(rules, facts.Listed, d.given.Buckets)
+	kept.Buckets, _ = rules.Load(facts.Listed)
 	d.compare(rules, kept.Buckets)
 	harm := d.harm(rules, kept.Buckets)
 	if harm == nil {
@@ -208,19 +212,6 @@ func (d *flagDriver) check(facts enginelog.Facts) (*launch, error) {
 		return nil, err
 	}
 	return d.restart(repaired)
-}
-
-// held is the set of an engine that has listed some buckets. assumed stands for a phase that it has
-// not listed.
-func held(rules bucketing.Rules, listed, assumed bucketing.Set) bucketing.Set {
-	set, _ := rules.Load(listed)
-	assumed, _ = rules.Load(assumed)
-	for _, phase := range []bucketing.Phase{bucketing.Prefill, bucketing.Decode} {
-		if len(set.Phase(phase)) == 0 {
-			set = set.Union(assumed.Phase(phase))
-		}
-	}
-	return set
 }
 
 // compare reports how the engine differs from what it was given.
@@ -260,14 +251,19 @@ func (d *flagDriver) hold(origin configfiles.Origin, rules bucketing.Rules, choi
 	d.router.Store(bucketing.NewRouter(rules, choice.Buckets))
 }
 
-// failed starts the engine once more, as it was given, if it has exited over a flag of ours. That is
-// how an old version shows when its files could not be found beforehand.
+// failed starts the engine once more, as it was given, if it may have exited because of us: over a
+// flag of ours, as an old version does, or while it warmed our list.
 func (d *flagDriver) failed(facts enginelog.Facts, exitCode int) (*launch, error) {
 	r := d.run
 	ours := slices.DeleteFunc(facts.Rejected, func(flag string) bool {
 		return !slices.Contains(d.args, flag) || slices.Contains(r.options.Command.Args, flag)
 	})
-	if len(ours) == 0 || exitCode == 0 {
+	switch {
+	case exitCode == 0:
+		return nil, nil
+	case len(ours) == 0 && d.given != nil && (facts.RefusedList || len(facts.Listed) > 0):
+		return d.fallBack(fmt.Errorf("the engine exited with status %d while it started on the buckets", exitCode))
+	case len(ours) == 0:
 		return nil, nil
 	}
 	cause := fmt.Errorf("this %s is too old to take %s", r.engine.Name, strings.Join(ours, " and "))

@@ -52,15 +52,21 @@ type Version [3]int
 
 func (v Version) String() string { return fmt.Sprintf("%d.%d.%d", v[0], v[1], v[2]) }
 
+// InstalledVersion returns the version of a Python distribution, such as "0.27.1", or "" if it cannot
+// be told. The engine's program, if it has one, has the same name.
+func (c Command) InstalledVersion(name string) string {
+	found := c.Installed(name, name+"-*.dist-info")
+	if len(found) != 1 {
+		return ""
+	}
+	return strings.TrimSuffix(strings.TrimPrefix(filepath.Base(found[0]), name+"-"), ".dist-info")
+}
+
 // InstalledBefore returns the version of the Python package that has the same name as its program,
 // and whether that is known to be older than least.
 func (c Command) InstalledBefore(name string, least Version) (Version, bool) {
-	found := c.Installed(name, name+"-*.dist-info")
-	if len(found) != 1 {
-		return Version{}, false
-	}
 	var v Version
-	text := strings.TrimPrefix(filepath.Base(found[0]), name+"-")
+	text := c.InstalledVersion(name)
 	_, err := fmt.Sscanf(text, "%d.%d.%d", &v[0], &v[1], &v[2])
 	// A build from source may call itself 0.0.0 or 0.1.dev.
 	isRelease := err == nil && v != Version{} && !strings.Contains(text, "dev")

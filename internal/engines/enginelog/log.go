@@ -8,6 +8,7 @@ package enginelog
 import (
 	"bytes"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -24,6 +25,10 @@ type Facts struct {
 	KVTokens int
 	// Listed are the buckets that the engine says it holds.
 	Listed bucketing.Set
+	// ListIsOwn means that the log shows that the engine was given no list.
+	ListIsOwn bool
+	// RefusedList means that the engine has stopped over a list that it was given.
+	RefusedList bool
 	// FullGraphs is how many decode graphs it captured besides those of Listed.
 	FullGraphs int
 	// Settled means that the engine has logged all its limits and lists, so they can be judged
@@ -78,6 +83,16 @@ type Warmup struct {
 	Bucket bucketing.Shape
 	// Seconds is NaN if the lines have no time, and Bytes if they do not show the memory.
 	Seconds, Bytes float64
+}
+
+// ShareEvenly divides the time that some buckets took together, for a log that has nothing finer. It
+// leaves their memory unknown, since graphs share a pool.
+func ShareEvenly(buckets bucketing.Set, seconds float64) []Warmup {
+	var warmups []Warmup
+	for _, bucket := range buckets {
+		warmups = append(warmups, Warmup{Bucket: bucket, Seconds: seconds / float64(len(buckets)), Bytes: math.NaN()})
+	}
+	return warmups
 }
 
 // Known returns the time and the memory, with 0 for what is unknown.

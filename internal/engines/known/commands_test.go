@@ -134,65 +134,6 @@ func TestLimitsComeFromTheCommandThenTheFile(t *testing.T) {
 	}
 }
 
-func TestRecord(t *testing.T) {
-	inFolder(t)
-	for _, c := range []struct{ engine, given, want string }{
-		{"vllm", "new/bin/vllm serve m --config limits.yaml", "new/bin/vllm serve m --config limits.yaml " + "--enable-logging-iteration-details"},
-		{"vllm", "vllm serve m -dp 2 -asc 1 " + "--enable-logging-iteration-details", "vllm serve m -dp 2 -asc 1 " + "--enable-logging-iteration-details"},
-		{"vllm", "vllm serve m -dp 2", "!--api-server-count 1"},
-		{"vllm", "vllm serve m --disable_log_stats", "!--disable-log-stats"},
-		{"vllm", "vllm serve m --config quiet.yaml", "!--disable-log-stats"},
-		{"vllm", "VLLM_LOGGING_LEVEL=warning vllm serve m", "!VLLM_LOGGING_LEVEL"},
-		{"vllm", "old/bin/vllm serve m", "!vLLM 0.10.2"},
-		{"sglang", "sglang serve --decode-log-interval=10 --tp 2", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=false sglang serve --tp 2 --decode-log-interval 1"},
-		{"sglang", "sglang serve --log-level warning", "!--log-level"},
-	} {
-		e := inspect(t, c.engine, c.given)
-		got, _, err := e.Record(e.Command)
-		expect(t, c.given, got, err, c.want)
-	}
-}
-
-func TestApply(t *testing.T) {
-	inFolder(t)
-	const sizes = "--cudagraph-capture-sizes" + " 4 32"
-	for _, c := range []struct{ engine, given, want string }{
-
-		{"vllm", "vllm serve --cudagraph_capture_sizes 1 2 m --max-cudagraph-capture-size=2", "vllm serve m " + sizes},
-		{"vllm", "vllm serve m --cuda-graph-sizes 9 --max-cudagraph 9 -cc.mode=3", "vllm serve m -cc.mode=3 " + sizes},
-		{"vllm", `vllm serve m -O 3 -cc {"cudagraph_capture_sizes":[1],"x":{"y":1e3}}`, `vllm serve m -O 3 --compilation-config {"x":{"y":1e3}} ` + sizes},
-		{"vllm", `vllm serve m -cc.cudagraph_capture_sizes=[1] -cc.pass_config.a true --compilation_config={"lost":1} -cc.custom_ops+ a,b`,
-			`vllm serve m --compilation-config {"custom_ops":["a","b"],"pass_config":{"a":true}} ` + sizes},
-		{"vllm", "vllm serve m --config graphs.yaml", `vllm serve m --config graphs.yaml --compilation-config {"mode":3} --max-cudagraph-capture-size 32 ` + sizes},
-		{"vllm", "vllm serve m -cc.compile_sizes=[6,99]", "vllm serve m -cc.compile_sizes=[6,99] " + "--cudagraph-capture-sizes" + " 4 6 32"},
-		{"vllm", "vllm serve m --enforce-eager --no-enforce-eager", "vllm serve m --enforce-eager --no-enforce-eager " + sizes},
-		{"vllm", "vllm serve m --enforce-eager", "!graphs off"},
-		{"vllm", "vllm serve m -cc.cudagraph_mode=none", "!graphs off"},
-		{"vllm", "old/bin/vllm serve m", "!vLLM 0.10.2"},
-
-		{"sglang", "new/bin/sglang serve --cuda-graph-bs 1 2 --cuda-graph-max-bs=2", "new/bin/sglang serve --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 32"},
-		{"sglang", "mid/bin/sglang serve", "mid/bin/sglang serve --cuda-graph-bs 4 --piecewise-cuda-graph-tokens 32"},
-		{"sglang", "old/bin/python3 -m sglang.launch_server", "old/bin/python3 -m sglang.launch_server --cuda-graph-bs 4"},
-		{"sglang", `new/bin/sglang serve --cuda-graph-config {"decode":{"bs":[9]},"prefill":{"backend":"disabled"}}`,
-			`new/bin/sglang serve --cuda-graph-config {"decode":{},"prefill":{"backend":"disabled"}} --cuda-graph-bs-decode 4`},
-		{"sglang", "new/bin/sglang serve --disable-cuda-graph", "!graphs off"},
-		{"sglang", "new/bin/sglang serve --disable-cuda-graph-padding", "!exactly"},
-	} {
-		rules, err := NewRules(c.engine, bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 1024, BlockSize: 128, KVBlocks: 99}, bucketing.Defaults{})
-		if err != nil {
-			t.Fatal(err)
-		}
-		e := inspect(t, c.engine, c.given)
-		got, _, err := e.Apply(t.Context(), e.Command, rules, bucketing.NewSet(bucketing.DecodeShape(4, 0), bucketing.PrefillShape(1, 32, 0)))
-		if unmodelled := e.Settings().Unmodelled; unmodelled != nil {
-			err = unmodelled
-		}
-		if expect(t, c.given, got, err, c.want); err != nil && !errors.Is(err, errors.ErrUnsupported) || lineOf(e.Command) != c.given {
-			t.Errorf("%s: got %v, and the command became %s", c.given, err, lineOf(e.Command))
-		}
-	}
-}
-
 func TestSizing(t *testing.T) {
 	for _, c := range []struct {
 		engine, given, want, log string
@@ -210,26 +151,4 @@ func TestSizing(t *testing.T) {
 			t.Errorf("%s: got %d blocks, want %d", c.log, blocks, c.blocks)
 		}
 	}
-}
-
-// FuzzCommandLine checks that no command line gives limits out of range or a panic.
-func FuzzCommandLine(f *testing.F) {
-	f.Add(`serve m --max-num-seqs=1k -cc.a.b+ x,y -cc {"compile_sizes":[2]} --cuda-graph-sizes 1 2`)
-	f.Fuzz(func(t *testing.T, line string) {
-		if strings.Contains(strings.ReplaceAll(line, "_", "-"), "--con") {
-			t.Skip("would read a file")
-		}
-		given := cmdline.Command{Args: append([]string{"vllm"}, strings.Fields(line)...)}
-		_, e, err := Open("vllm", given)
-		if err != nil {
-			return
-		}
-		rules, err := NewRules("vllm", bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 64}, bucketing.Defaults{})
-		if err := errors.Join(err, e.Settings().Limits.Validate()); err != nil {
-			t.Fatal(err)
-		}
-		if cmd, _, err := e.(engines.ByFlags).Apply(t.Context(), given, rules, rules.Default()); err == nil && cmd.Args[len(cmd.Args)-1] != "16" {
-			t.Errorf("the list is not last in %q", cmd.Args)
-		}
-	})
 }

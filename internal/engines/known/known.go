@@ -14,6 +14,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/engines/builtin"
 	"github.com/bucketwarm/bucketwarm/internal/engines/gaudi"
 	"github.com/bucketwarm/bucketwarm/internal/engines/sglang"
+	"github.com/bucketwarm/bucketwarm/internal/engines/sglangjax"
 	"github.com/bucketwarm/bucketwarm/internal/engines/vllm"
 )
 
@@ -23,6 +24,7 @@ var Engines = []engines.Definition{
 	gaudi.Definition,
 	vllm.Definition,
 	sglang.Definition,
+	sglangjax.Definition,
 }
 
 // The engines that commands assume when none is named.

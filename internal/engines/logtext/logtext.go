@@ -54,6 +54,18 @@ func NumberAfter(text []byte, key string) int {
 	return Number(rest)
 }
 
+// DecimalAfter is the number, such as 2.58, that follows key, or 0.
+func DecimalAfter(text []byte, key string) float64 {
+	_, rest, _ := bytes.Cut(text, []byte(key))
+	whole, rest := LeadingNumber(rest)
+	value := float64(whole)
+	fraction, found := bytes.CutPrefix(rest, []byte("."))
+	for i, unit := 0, 0.1; found && i < len(fraction) && isDigit(fraction[i]); i, unit = i+1, unit/10 {
+		value += float64(fraction[i]-'0') * unit
+	}
+	return value
+}
+
 // AppendNumbers appends every run of digits in text.
 func AppendNumbers(numbers []int, text []byte) []int {
 	for len(text) > 0 {

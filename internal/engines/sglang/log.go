@@ -3,101 +3,95 @@ package sglang
 import (
 	"bytes"
 	"cmp"
-	"fmt"
+	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	listrules "github.com/bucketwarm/bucketwarm/bucketing/sglang"
 	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
 	"github.com/bucketwarm/bucketwarm/internal/engines/logtext"
+	"github.com/bucketwarm/bucketwarm/internal/engines/sglangserve"
 )
 
-// defaultDecodeLogInterval is how many decode steps SGLang runs for each that it logs.
-const defaultDecodeLogInterval = 40
-
-// logReader is the state of one log.
-type logReader struct{ decodeInterval, decodeLines int }
-
 func logFormat() enginelog.Format {
-	r := &logReader{}
-	return enginelog.Format{Rules: []enginelog.Rule{
-		enginelog.OnStep("Decode batch", r.decode),
-		enginelog.OnStep("Prefill batch", func(l *enginelog.State, line, rest []byte) bool {
-			l.Replica(line).Count(bucketing.PrefillShape(1, fieldValue(rest, "#new-token: "), 0), 1)
-			return false // SGLang logs these unasked
+	server := &sglangserve.Reader{}
+	warmups := &sglangserve.Warmups{}
+	rules := append(server.Rules(),
+		enginelog.On("KV Cache is allocated", func(s *enginelog.State, _, rest []byte) {
+			s.Facts.Starting = true // SGLang answers /health before its trial request has run
+			s.Facts.KVTokens = cmp.Or(logtext.NumberAfter(rest, "#tokens: "), s.Facts.KVTokens)
 		}),
-		enginelog.On("server_args=", func(l *enginelog.State, line, rest []byte) {
-			l.Replica(line).StartWarmup()
-			model, _ := logtext.Between(rest, "model_path='", "'")
-			l.Facts.Model = enginelog.ModelName(string(model))
-			r.decodeInterval = logtext.NumberAfter(rest, "decode_log_interval=")
-			l.Learn(bucketing.Limits{BlockSize: logtext.NumberAfter(rest, " page_size=")})
-		}),
-		enginelog.On("KV Cache is allocated", func(l *enginelog.State, _, rest []byte) {
-			l.Facts.Starting = true // SGLang answers before its trial request has run
-			l.Facts.KVTokens = cmp.Or(logtext.NumberAfter(rest, "#tokens: "), l.Facts.KVTokens)
-		}),
-		enginelog.On("max_total_num_tokens=", func(l *enginelog.State, line, rest []byte) {
-			l.Replica(line).StartWarmup()
-			l.Facts.Starting = true // SGLang answers before its trial request has run
-			l.Facts.KVTokens = cmp.Or(logtext.Number(rest), l.Facts.KVTokens)
-			l.Learn(bucketing.Limits{
-				MaxNumSeqs:          logtext.NumberAfter(rest, "max_running_requests="),
-				MaxNumBatchedTokens: cmp.Or(logtext.NumberAfter(rest, "chunked_prefill_size="), logtext.NumberAfter(rest, "max_prefill_tokens=")),
-				MaxModelLen:         logtext.NumberAfter(rest, "context_len="),
-			})
-		}),
-		enginelog.On("Capture ", func(l *enginelog.State, _, rest []byte) {
-			for _, form := range captureForms {
-				if sizes, found := logtext.Between(rest, form.list, "]"); found && bytes.HasPrefix(rest, []byte(form.start)) {
-					l.List(form.phase, enginelog.Sized(form.phase, sizes))
-				}
-			}
-		}),
-		enginelog.On("Capturing batches", func(l *enginelog.State, _, rest []byte) { l.Bar("decode", rest) }),
-		enginelog.On("Capturing num tokens", func(l *enginelog.State, _, rest []byte) { l.Bar("prefill", rest) }),
-		// Before this line, the steps are those of the server's own trial request.
-		enginelog.On("The server is fired up", func(l *enginelog.State, line, _ []byte) {
-			l.Replica(line).EndWarmup()
-			l.Facts.Ready = true
-		}),
-		enginelog.RejectedFlags,
-	}}
+		enginelog.On("max_total_num_tokens=", readLimits),
+		enginelog.On("Capture ", func(s *enginelog.State, _, rest []byte) { readCapture(s, warmups, rest) }),
+		enginelog.On("Capturing batches", func(s *enginelog.State, _, rest []byte) { s.Bar("decode", rest) }),
+		enginelog.On("Capturing num tokens", func(s *enginelog.State, _, rest []byte) { s.Bar("prefill", rest) }),
+		enginelog.On("The server is fired up", func(s *enginelog.State, _, _ []byte) { learnFromLists(s) }),
+	)
+	return enginelog.Format{Rules: rules, Warmups: warmups.List}
 }
 
-// captureForms are the lines that list what SGLang captures, since June 2026 and before.
-var captureForms = []struct {
-	start, list string
-	phase       bucketing.Phase
+func readLimits(s *enginelog.State, line, rest []byte) {
+	s.Replica(line).StartWarmup()
+	s.Facts.Starting = true
+	s.Facts.KVTokens = cmp.Or(logtext.Number(rest), s.Facts.KVTokens)
+	chunk := logtext.NumberAfter(rest, "chunked_prefill_size=")
+	s.Learn(bucketing.Limits{
+		MaxNumSeqs:          logtext.NumberAfter(rest, "max_running_requests="),
+		MaxNumBatchedTokens: cmp.Or(chunk, logtext.NumberAfter(rest, "max_prefill_tokens=")),
+		MaxModelLen:         logtext.NumberAfter(rest, "context_len="),
+	})
+}
+
+// captureLines are what follows "Capture " in the lines about each list: since June 2026, and before.
+var captureLines = []struct {
+	start string
+	phase bucketing.Phase
+	// sizes and seconds are what comes before the list or the time, on the lines that have one.
+	sizes, seconds string
 }{
-	{"target decode", " bs=[", bucketing.Decode},
-	{"target verify", " bs=[", bucketing.Decode},
-	{"target prefill", " num_tokens=[", bucketing.Prefill},
-	{"cuda graph bs", " [", bucketing.Decode},
-	{"cuda graph num tokens", " [", bucketing.Prefill},
+	{"target decode", bucketing.Decode, " bs=[", " elapsed="},
+	{"target verify", bucketing.Decode, " bs=[", " elapsed="},
+	{"target prefill", bucketing.Prefill, " num_tokens=[", " elapsed="},
+	{"cuda graph bs", bucketing.Decode, " [", " elapsed="},
+	{"cuda graph end", bucketing.Decode, " bs=[", " elapsed: "},
+	{"cuda graph num tokens", bucketing.Prefill, " [", " elapsed="},
 }
 
-func (r *logReader) decode(l *enginelog.State, line, rest []byte) bool {
-	shape := bucketing.DecodeShape(fieldValue(rest, "#running-req: "), 0)
-	if shape.Validate() != nil {
-		return false
+func readCapture(s *enginelog.State, warmups *sglangserve.Warmups, rest []byte) {
+	for _, form := range captureLines {
+		if !bytes.HasPrefix(rest, []byte(form.start)) {
+			continue
+		}
+		if sizes, found := logtext.Between(rest, form.sizes, "]"); found {
+			s.List(form.phase, enginelog.Sized(form.phase, sizes))
+		}
+		if seconds := logtext.DecimalAfter(rest, form.seconds); seconds > 0 {
+			warmups.Finish(s, form.phase, seconds)
+		}
 	}
-	s, steps := l.Replica(line), cmp.Or(l.Options.DecodeLogInterval, r.decodeInterval, defaultDecodeLogInterval)
-	s.Count(shape, steps)
-	if !s.Warming() && logtext.Contains(rest, " graph: False") {
-		l.Misses[shape] += int64(steps)
-	}
-	if r.decodeLines == 0 && l.Options.DecodeLogInterval == 0 && r.decodeInterval == 0 {
-		l.Caveat(fmt.Sprintf("does not show SGLang's --decode-log-interval, so each decode line counts as its default "+
-			"of %d steps: give --decode-log-interval if it was another", defaultDecodeLogInterval))
-	}
-	r.decodeLines++
-	return l.Options.ShowDecodeEvery == 0 || r.decodeLines%l.Options.ShowDecodeEvery != 0
 }
 
-// fieldValue is the number after key, or 0 if the line is cut off within it.
-func fieldValue(text []byte, key string) int {
-	value, found := logtext.Between(text, key, ",")
-	if !found {
-		return 0
+// learnFromLists takes from the lists what no line says: whether prefills have graphs, and what
+// decode sizes must be multiples of.
+func learnFromLists(s *enginelog.State) {
+	decodes := s.Facts.Listed.Sizes(bucketing.Decode)
+	if len(decodes) == 0 {
+		return
 	}
-	return logtext.Number(value)
+	if len(s.Facts.Listed.Phase(bucketing.Prefill)) == 0 {
+		s.Learn(bucketing.Limits{GraphMode: bucketing.DecodeGraphs})
+	}
+
+	// If the list is SGLang's usual one less the sizes that some number does not divide, then SGLang
+	// has filtered it by that number. Any other list was given to it, and shows nothing.
+	usual := s.Facts.Limits
+	usual.MaxCaptureSize = slices.Max(decodes)
+	usual.SizeMultiple = 0
+	for _, size := range decodes {
+		usual.SizeMultiple = gcd(usual.SizeMultiple, size)
+	}
+	rules, err := listrules.New(usual, bucketing.Defaults{})
+	s.Facts.ListIsOwn = err == nil && slices.Equal(rules.Default().Sizes(bucketing.Decode), decodes)
+	if s.Facts.ListIsOwn && usual.SizeMultiple > 1 && len(decodes) > 1 {
+		s.Learn(bucketing.Limits{SizeMultiple: usual.SizeMultiple})
+	}
 }

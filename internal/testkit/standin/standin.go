@@ -41,7 +41,7 @@ func Main() {
 		signal.Ignore(syscall.SIGTERM)
 	}
 	name, _, _ := strings.Cut(os.Getenv("STANDIN"), "-old")
-	start := map[string]engine{"vllm-gaudi": gaudi, "vllm": vllm, "sglang": sglang}[name]
+	start := map[string]engine{"vllm-gaudi": gaudi, "vllm": vllm, "sglang": sglang, "sglang-jax": sglangJAX}[name]
 	if start == nil {
 		fail("STANDIN names no engine")
 	}

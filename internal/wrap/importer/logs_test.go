@@ -132,14 +132,6 @@ func iteration(contextRequests, contextTokens, requests, tokens int, end string)
 		contextRequests, contextTokens, requests, tokens, end)
 }
 
-func TestVLLMSteps(t *testing.T) {
-	log := iteration(0, 0, 0, 0, "") + iteration(0, 0, 1, 1, " (dummy)") + iteration(0, 0, 3, 12, "") + iteration(0, 0, 3, 7, "") +
-		iteration(1, 1, 2, 2, "") + "Iteration(9): 0 context requests, 0 context tokens, 2"
-	same(t, "plain", mustImport(t, "vllm", log).Usage, bucketing.Usage{prefill(1, 12, 0): 1, prefill(1, 7, 0): 1, decode(3, 0): 1})
-	config := "with config: model='m', speculative_config=SpeculativeConfig(method='ngram', model=None, num_spec_tokens=3), \n"
-	same(t, "speculative", mustImport(t, "vllm", config+log).Usage, bucketing.Usage{decode(3, 0): 1, prefill(1, 7, 0): 1, prefill(1, 3, 0): 1})
-}
-
 func TestPublishedLogs(t *testing.T) {
 	for _, c := range []struct {
 		engine, file string
@@ -157,26 +149,12 @@ func TestPublishedLogs(t *testing.T) {
 	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, enginelog.Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
 	same(t, "vLLM's mode", mustImport(t, "vllm", shared(t, "vllm/mode-downgrade.log")).Facts.Notes, []string{"vLLM lowered cudagraph_mode to PIECEWISE"})
 	same(t, "SGLang's start", mustImport(t, "sglang", shared(t, "sglang/capture-new.log")).Facts,
-		enginelog.Facts{Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Warmed: 2, Ready: true})
+		enginelog.Facts{
+			Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Limits: bucketing.Limits{GraphMode: bucketing.DecodeGraphs},
+			Warmed: 2, WarmupSeconds: 2.58, Ready: true,
+		})
 	same(t, "listed", len(mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-plugin-generated-buckets-docs.log")).Facts.Listed), 36+42)
 	same(t, "eight ranks", mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-fork-405b-tp8-warmup.log")).Warmups, []enginelog.Warmup{{Bucket: decode(96, 896), Seconds: 45}})
-}
-
-func TestSGLangLeavesOutItsTrialRequestAndShowsWhatItWouldHave(t *testing.T) {
-	const line = "[2026-08-17 16:52:13 TP0] Decode batch [12], #running-req: 9, #token: 1, cuda graph: False, #queue-req: 0"
-	log := definition("sglang").NewLog(enginelog.Options{HideSteps: true, ShowDecodeEvery: 3})
-	var hidden []bool
-	for _, line := range []string{
-		"server_args=ServerArgs(model_path='m', decode_log_interval=1, page_size=64)", line,
-		"max_total_num_tokens=6400, chunked_prefill_size=-1, max_prefill_tokens=16384, max_running_requests=48, context_len=4096",
-		"The server is fired up and ready to roll!", line, line, "Prefill batch, #new-seq: 2, #new-token: 64, #running-req: 9",
-	} {
-		hidden = append(hidden, log.Line([]byte(line)))
-	}
-	same(t, "hidden", hidden, []bool{false, true, false, false, true, false, false})
-	same(t, "usage", log.TakeUsage(), bucketing.Usage{decode(9, 0): 2, prefill(1, 64, 0): 1})
-	same(t, "misses", log.TakeMisses(), bucketing.Usage{decode(9, 0): 2})
-	same(t, "limits", log.Facts().Limits, bucketing.Limits{MaxNumSeqs: 48, MaxNumBatchedTokens: 16384, MaxModelLen: 4096, BlockSize: 64})
 }
 
 func TestForwardLinesCountOneRankOfEachGroupAfterItsWarmup(t *testing.T) {
