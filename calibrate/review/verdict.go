@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
@@ -13,7 +14,7 @@ import (
 // both were judged by.
 type Verdict struct {
 	bucketing.Assessment
-	Default bucketing.Assessment `json:"default"`
+	Default bucketing.Assessment `json:"default,omitzero"`
 	// LatencyPct is the modelled change in mean request latency against the own list. It is nil if
 	// there is no usage.
 	LatencyPct *float64 `json:"forecast_latency_pct,omitzero"`
@@ -63,10 +64,35 @@ func basisOf(cost *bucketing.CostModel) Basis {
 
 // Assess judges the file by its Criteria, on its usage if it has any.
 func (s Subject) Assess() Verdict {
+	var (
+		verdict    Verdict
+		own        bucketing.Assessment
+		latencyPct float64
+		remeasured *Remeasured
+		work       sync.WaitGroup
+	)
 	usage := s.Usage()
-	verdict := Verdict{
-		Assessment:  bucketing.Assess(s.Rules, s.File.Buckets, usage, s.Criteria),
-		Default:     bucketing.Assess(s.Rules, s.Rules.Default(), usage, s.Criteria),
+	work.Go(func() { verdict = s.AssessAlone() })
+	work.Go(func() { own = bucketing.Assess(s.Rules, s.Rules.Default(), usage, s.Criteria) })
+	if len(usage) > 0 {
+		latencyPct = plan.Forecast(s.Rules, usage, s.Criteria, s.File.Buckets, s.Rules.Default())
+		remeasured = s.remeasure()
+	}
+	work.Wait()
+
+	verdict.Default = own
+	if verdict.HasTraffic() {
+		verdict.LatencyPct = &latencyPct
+		verdict.Remeasured = remeasured
+	}
+	return verdict
+}
+
+// AssessAlone is [Subject.Assess] without Default, LatencyPct and Remeasured, which take most of its
+// time.
+func (s Subject) AssessAlone() Verdict {
+	return Verdict{
+		Assessment:  bucketing.Assess(s.Rules, s.File.Buckets, s.Usage(), s.Criteria),
 		Engine:      s.Rules.Engine(),
 		Limits:      s.Rules.Limits(),
 		Estimate:    bucketing.TraitsOf(s.Rules).Estimate,
@@ -74,11 +100,6 @@ func (s Subject) Assess() Verdict {
 		CostBasis:   basisOf(s.Criteria.Cost),
 		MaxSlowdown: s.Criteria.MaxSlowdown,
 	}
-	if verdict.HasTraffic() {
-		verdict.LatencyPct = new(plan.Forecast(s.Rules, usage, s.Criteria, s.File.Buckets, s.Rules.Default()))
-		verdict.Remeasured = s.remeasure()
-	}
-	return verdict
 }
 
 func (s Subject) remeasure() *Remeasured {

@@ -65,8 +65,8 @@ func (o *diffOptions) run(cmd *cobra.Command, beforePath, afterPath string) erro
 		if err != nil {
 			return err
 		}
-		result.Before = new(subjects[0].Assess())
-		result.After = new(subjects[1].Assess())
+		result.Before = new(subjects[0].AssessAlone())
+		result.After = new(subjects[1].AssessAlone())
 		result.Cost = result.After.Cost
 	}
 

@@ -27,7 +27,7 @@ func (j judged) answer(fresh plan.Result) *answer {
 	}
 
 	a := &answer{Tone: good, Headline: "Safe", Reasons: j.cautions()}
-	if a.Reasons != nil {
+	if len(a.Reasons)+len(j.Warnings) > 0 {
 		a.Tone = caution
 	}
 	if v.Graphs != v.Default.Graphs {
@@ -43,10 +43,10 @@ func (j judged) answer(fresh plan.Result) *answer {
 		a.Advice = fmt.Sprintf("A new plan for this traffic has %s, and a latency of %s against the default set:",
 			counted(fresh.Chosen.Graphs, "graph"), signedPercent(fresh.Chosen.LatencyPct))
 		a.Command = replan
-	case j.FilePath == "":
-		a.Advice = "Nothing needs doing: a new plan would gain little."
-	default:
+	case j.FilePath != "":
 		a.Advice = "To use it, set VLLM_HPU_BUCKET_CFG to its path for serve or run."
+	case fresh.Buckets != nil:
+		a.Advice = "Nothing needs doing: a new plan would gain little."
 	}
 	return a
 }

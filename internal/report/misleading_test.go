@@ -137,7 +137,7 @@ func TestRunsThatWentWrongSaySo(t *testing.T) {
 
 	refused := results.Run{Summary: results.Summarize([]results.Record{{Error: "refused"}, {Error: "refused"}})}
 	allFailed := render(t, nil, []Run{{"run.json", refused}})
-	wantText(t, allFailed, "No request completed", "cause: refused", "Mean time to first token unknown")
+	wantText(t, allFailed, "No request completed", "requests cause 2 refused", "Mean time to first token unknown")
 
 	cut := newRun(10, 1)
 	cut.Results.Client = &results.Client{Interrupted: true}
@@ -147,6 +147,14 @@ func TestRunsThatWentWrongSaySo(t *testing.T) {
 	for _, html := range []string{older, uncounted, allFailed, interrupted} {
 		wantNoText(t, html, ` good"`, " 0 ms")
 	}
+}
+
+func TestRunsOnUnlikeCostsAreNotComparedSilently(t *testing.T) {
+	before, after := newRun(5, 1), newRun(5, 1)
+	before.Results.Setup = results.Setup{Backend: results.Simulated, Cost: "one"}
+	wantText(t, render(t, nil, []Run{before, after}), "One run was simulated and the other measured")
+	after.Results.Setup = results.Setup{Backend: results.Simulated, Cost: "another"}
+	wantText(t, render(t, nil, []Run{before, after}), "simulated with different cost models")
 }
 
 func TestP99IsShownBesideHigherPercentiles(t *testing.T) {

@@ -74,11 +74,12 @@ type tile struct {
 // newTile shows a figure of one thing, or of two as before and after.
 func newTile[T any](label string, things []T, value func(T) string) tile {
 	t := tile{Label: label, Value: value(things[len(things)-1])}
-	if len(things) == 2 {
-		t.Before = value(things[0])
-	}
 	if t.Value == unknown {
 		t.Tone = absent
+	}
+	before := value(things[0])
+	if len(things) == 2 && (before != unknown || t.Value != unknown) {
+		t.Before = before
 	}
 	return t
 }

@@ -72,7 +72,6 @@ func runAnswer(runs []Run) *answer {
 	case outcome.Failed > 0:
 		a.Tone = bad
 		a.Headline = whole(outcome.Failed) + " of " + counted(last.requests(), "request") + " failed"
-		a.Reasons = append(a.Reasons, "The latencies are those of the requests that completed.")
 	case last.interrupted():
 		a.Headline = "Interrupted after " + counted(outcome.Completed, "request")
 	case outcome.FailedUnknown:
@@ -81,14 +80,12 @@ func runAnswer(runs []Run) *answer {
 		a.Tone = good
 		a.Headline = "All " + counted(outcome.Completed, "request") + " completed"
 	}
-	switch causes := outcome.Causes(); {
-	case len(causes) > 0:
-		a.Reasons = append(a.Reasons, "The most common cause: "+causes[0].Text)
-	case outcome.Failed > 0:
-		a.Reasons = append(a.Reasons, "The file does not say why.")
+	a.Reasons = last.caveats()
+	if a.Tone == good && a.Reasons != nil {
+		a.Tone = caution
 	}
 	if len(runs) == 2 {
-		a.Headline += " in " + last.Name
+		a.Headline += " in the second run"
 		a.Reasons = append(a.Reasons, latencyChange(runs[0], last)...)
 	}
 	return a
@@ -107,19 +104,28 @@ func latencyChange(before, after Run) []string {
 	return []string{text + "."}
 }
 
-func runWarnings(runs []Run) []string {
-	var warnings []string
-	for _, run := range runs {
-		for _, caveat := range run.Results.Caveats() {
-			warnings = append(warnings, run.Name+" "+caveat+".")
-		}
+func (r Run) caveats() []string {
+	var sentences []string
+	for _, caveat := range r.Results.Caveats() {
+		sentences = append(sentences, r.Name+" "+caveat+".")
 	}
-	first, last := runs[0].Results, runs[len(runs)-1].Results
+	return sentences
+}
+
+// runWarnings say why a comparison of two runs may mislead.
+func runWarnings(runs []Run) []string {
+	if len(runs) == 1 {
+		return nil
+	}
+	warnings := runs[0].caveats()
+	first, last := runs[0].Results, runs[1].Results
 	if first.InputTokens != last.InputTokens || first.OutputTokens != last.OutputTokens {
 		warnings = append(warnings, "The runs did not serve the same tokens, so they may differ because their workloads do.")
 	}
 	if (first.Backend == results.Simulated) != (last.Backend == results.Simulated) {
 		warnings = append(warnings, "One run was simulated and the other measured.")
+	} else if first.Cost != last.Cost {
+		warnings = append(warnings, "The runs were simulated with different cost models, so their times do not compare.")
 	}
 	return warnings
 }
@@ -226,9 +232,9 @@ func quantileAt(quantiles []results.Quantile, pct float64) float64 {
 }
 
 func (r Run) causes() *table {
-	list := &table{Head: []string{"cause", "requests"}}
+	list := &table{Head: []string{"requests", "cause"}, Prose: true}
 	for _, cause := range r.Results.Causes() {
-		list.add(cause.Text, whole(cause.Requests))
+		list.add(whole(cause.Requests), cause.Text)
 	}
 	return list
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
@@ -34,6 +35,18 @@ func judge(set Set) judged {
 }
 
 func (p *page) addSets(given []Set) {
+	// What the planner makes of the traffic serves both the advice and the curve. It is the slowest
+	// part of a report, so it runs while the sets are judged.
+	var (
+		fresh    plan.Result
+		planErr  error
+		planning sync.WaitGroup
+	)
+	if latest := given[len(given)-1]; len(latest.Usage()) > 0 {
+		planning.Go(func() {
+			fresh, planErr = plan.Plan(latest.Rules, latest.Usage(), plan.Options{Criteria: latest.Criteria})
+		})
+	}
 	var sets []judged
 	var names []string
 	for _, set := range given {
@@ -45,12 +58,7 @@ func (p *page) addSets(given []Set) {
 	p.Title = strings.Join(names, " → ")
 	p.Facts = last.facts()
 
-	// What the planner makes of this traffic serves both the advice and the curve.
-	var fresh plan.Result
-	var planErr error
-	if last.usage != nil {
-		fresh, planErr = plan.Plan(last.Rules, last.usage, plan.Options{Criteria: last.Criteria})
-	}
+	planning.Wait()
 	p.Sections = append(p.Sections, section{
 		Answer:    last.answer(fresh),
 		Warnings:  warnings(sets),
@@ -81,9 +89,13 @@ func kindOf(sets []judged) string {
 
 func (j judged) facts() []fact {
 	limits := j.Rules.Limits()
+	version := "version"
+	if j.verdict.Estimate != "" {
+		version = "estimated for version"
+	}
 	facts := []fact{
 		{"engine", j.Rules.Engine()},
-		{"version", j.Origin.EngineVersion},
+		{version, j.Origin.EngineVersion},
 		{"model", j.Origin.Model},
 		{"device", j.Origin.Device},
 	}
