@@ -16,6 +16,8 @@ type Choice struct {
 	Buckets bucketing.Set
 	// FromFile is false if Buckets is the engine's own list.
 	FromFile bool
+	// Path names the file, for messages.
+	Path string
 	// Criteria are what the file was judged and completed by. They are zero without a file.
 	Criteria bucketing.Criteria
 
@@ -61,8 +63,13 @@ func (c Config) FallBack(cause error) error {
 // It keeps each of the file's buckets that the engine can run. It then adds the fewest that make the
 // set safe by the file's own criteria, and that hold every step recorded beside the file. One log
 // line sums that up. The line does not say that the set is in force: only the engine can.
+//
+// With no file and BUCKETWARM_AUTO, it plans from the history in that folder.
 func (c Config) Choose(file *configfiles.File) (Choice, error) {
 	c.warn(c.Env.Ignored(file))
+	if file == nil && c.Env.AutoDir != "" && !c.Env.Calibrate {
+		return c.chooseFromHistory(), nil
+	}
 	if file == nil {
 		return c.ownList(), nil
 	}
@@ -98,18 +105,22 @@ func (c Config) chooseFrom(name string, file configfiles.File, recording configf
 		}
 	}
 
-	choice := Choice{
-		Buckets:  completion.Buckets,
-		FromFile: true,
-		Criteria: criteria,
-		Cost:     bestCost(subject),
-	}
-	if len(recording.Usage) > 0 {
-		choice.Expected = recording.Usage
-		choice.PlannedPaddingPct = new(bucketing.Evaluate(c.Rules, choice.Cost, choice.Buckets, recording.Usage).PaddingPct)
-	}
+	choice := c.choiceOf(completion.Buckets, criteria, bestCost(subject), recording.Usage)
+	choice.Path = name
 	c.logCompletion(name, listed, completion, choice.Cost)
 	return choice, nil
+}
+
+// choiceOf describes buckets that were made for the expected usage, which may be empty.
+func (c Config) choiceOf(
+	buckets bucketing.Set, criteria bucketing.Criteria, cost *bucketing.CostModel, expected bucketing.Usage,
+) Choice {
+	choice := Choice{Buckets: buckets, FromFile: true, Criteria: criteria, Cost: cost}
+	if len(expected) > 0 {
+		choice.Expected = expected
+		choice.PlannedPaddingPct = new(bucketing.Evaluate(c.Rules, cost, buckets, expected).PaddingPct)
+	}
+	return choice
 }
 
 // recordingBeside reads the usage table beside a bucket file. The file can do without it, so a table

@@ -14,6 +14,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/warmup"
@@ -28,6 +29,11 @@ type Config struct {
 	Rules bucketing.Rules
 	// Model is saved with the traffic, so that two models never share a file. It may be empty.
 	Model string
+	// Reported has what else the engine has told of itself: its version, its device and its own list.
+	// A [Runtime] fills it in.
+	Reported configfiles.Origin
+	// Auto has the preference and the budgets that plans under BUCKETWARM_AUTO are made by.
+	Auto plan.Options
 	// Strict makes it an error to fall back to the engine's own list, or to start on a set in which
 	// some shape is known to have no warm bucket.
 	Strict bool
@@ -78,5 +84,9 @@ func NewConfig(env configfiles.Env, limits bucketing.Limits) (Config, error) {
 
 // origin describes the engine that c configures.
 func (c Config) origin() configfiles.Origin {
-	return configfiles.Origin{Engine: c.Rules.Engine(), Model: c.Model, Limits: c.Rules.Limits()}
+	origin := c.Reported
+	origin.Engine = c.Rules.Engine()
+	origin.Model = cmp.Or(c.Model, origin.Model)
+	origin.Limits = c.Rules.Limits()
+	return origin
 }

@@ -39,6 +39,10 @@ func New[In, Out any](config Config, ranks ...device.Backend[In, Out]) (*Runtime
 	if config.Rules == nil || len(ranks) == 0 {
 		return nil, errors.New("a runtime needs a backend and Config.Rules; FromEnv gives the built-in rules")
 	}
+	// The runtime is the engine, so what it would warm by itself is not an estimate.
+	config.Reported.OwnList = config.Rules.Default()
+	config.Reported.Device = ranks[0].Info().Name
+
 	file, err := config.Load()
 	if err != nil {
 		return nil, err
@@ -47,15 +51,11 @@ func New[In, Out any](config Config, ranks ...device.Backend[In, Out]) (*Runtime
 	if err != nil {
 		return nil, err
 	}
-
-	// The runtime is the engine, so what it would warm by itself is not an estimate.
-	origin := config.origin()
-	origin.OwnList = config.Rules.Default()
-	origin.Device = ranks[0].Info().Name
-	saver, err := NewSaver(config.Env, origin, config.Log)
+	saver, err := NewSaver(config.Env, config.origin(), config.Log)
 	if err != nil {
 		return nil, err
 	}
+	saver.WatchHistory(config.Auto)
 
 	// The cache calls the saver itself, so that Close cannot come between a step and its count.
 	cache := warmup.New(config.Rules, choice.Buckets, config.Log, ranks...)
@@ -103,6 +103,9 @@ func (r *Runtime[In, Out]) Choice() Choice { return r.choice }
 
 // Status tells whether the runtime is ready, and what it has compiled.
 func (r *Runtime[In, Out]) Status() warmup.Status { return r.cache.Status() }
+
+// RestartGain is [Saver.RestartGain].
+func (r *Runtime[In, Out]) RestartGain() *float64 { return r.saver.RestartGain() }
 
 // Recording returns this run's traffic and times so far, and whether they are being saved.
 func (r *Runtime[In, Out]) Recording() (recording configfiles.Recording, saved bool) {

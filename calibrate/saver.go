@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -22,8 +23,9 @@ const (
 )
 
 // Saver is a [Recorder] that also takes times, and adds both to the files that the environment names:
-// the bucket file and its usage when calibrating, and the table of BUCKETWARM_RECORD. It saves every
-// second while there are new steps, on a goroutine of its own. It is safe for concurrent use.
+// the bucket file and its usage when calibrating, the table of BUCKETWARM_RECORD, and the history in
+// BUCKETWARM_AUTO. It saves every second while there are new steps, on a goroutine of its own. It is
+// safe for concurrent use.
 type Saver struct {
 	Recorder
 	timer *timer
@@ -35,9 +37,12 @@ type Saver struct {
 
 	sinks []*sink // used by one save at a time
 
-	stop   chan struct{}
-	saving sync.WaitGroup
-	close  func() error // runs once
+	autoDir     string
+	restartGain atomic.Pointer[float64]
+
+	stop             chan struct{}
+	saving, watching sync.WaitGroup
+	close            func() error // runs once
 }
 
 // engineState is what is known of the engine at some moment. It is replaced, and never changed.
@@ -59,11 +64,12 @@ func NewSaver(env configfiles.Env, origin configfiles.Origin, log zerolog.Logger
 		return nil, errors.New("a calibration needs a BucketPath to save to")
 	}
 	s := &Saver{
-		timer:  newTimer(origin.Limits.BlockSize),
-		log:    log,
-		runID:  configfiles.NewRunID(),
-		engine: &engineState{origin: origin},
-		stop:   make(chan struct{}),
+		timer:   newTimer(origin.Limits.BlockSize),
+		log:     log,
+		runID:   configfiles.NewRunID(),
+		engine:  &engineState{origin: origin},
+		autoDir: env.AutoDir,
+		stop:    make(chan struct{}),
 	}
 	s.close = sync.OnceValue(s.finish)
 
@@ -77,6 +83,11 @@ func NewSaver(env configfiles.Env, origin configfiles.Origin, log zerolog.Logger
 	alreadySaved := env.Calibrate && atomicfile.SamePath(env.RecordPath, calibrationTable)
 	if env.RecordPath != "" && !alreadySaved {
 		s.sinks = append(s.sinks, newSink(env.RecordPath, s.runID, log))
+	}
+	if env.AutoDir != "" {
+		history := newSink("", s.runID, log)
+		history.autoDir = env.AutoDir
+		s.sinks = append(s.sinks, history)
 	}
 	if err := s.checkCalibration(origin); err != nil {
 		return nil, err
@@ -208,6 +219,7 @@ func (s *Saver) Close() error { return s.close() }
 
 func (s *Saver) finish() error {
 	close(s.stop)
+	defer s.watching.Wait() // after the last save, which must not wait for a plan
 	s.saving.Wait()
 	if err := s.save(); err != nil {
 		return fmt.Errorf("save the traffic: %w", err)

@@ -8,6 +8,7 @@ import (
 	"hash/crc32"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -24,7 +25,11 @@ type sink struct {
 	// bucketPath is set for a calibration, and completes if buckets are added to it for safety.
 	bucketPath string
 	completes  bool
-	log        zerolog.Logger
+	// autoDir is set for the history, which names its own tables. tableStarted is when the present one
+	// was begun, and is zero if the next save needs a new one.
+	autoDir      string
+	tableStarted time.Time
+	log          zerolog.Logger
 
 	engine *engineState // that store was set up for
 	store  configfiles.Store
@@ -52,12 +57,19 @@ func newSink(table, runID string, log zerolog.Logger) *sink {
 }
 
 // name is the file that the user will look for.
-func (s *sink) name() string { return cmp.Or(s.bucketPath, s.store.UsagePath) }
+func (s *sink) name() string { return cmp.Or(s.bucketPath, s.store.UsagePath, s.autoDir) }
 
 // follow sets up the store for a new state of the engine. usage is all that this run has recorded.
 func (s *sink) follow(engine *engineState, usage bucketing.Usage) {
+	before := s.store.Origin
 	s.engine = engine
 	s.store = configfiles.Store{UsagePath: s.store.UsagePath, Origin: engine.origin, RunID: s.store.RunID}
+	if s.autoDir != "" {
+		if !engine.origin.Equal(before) {
+			s.tableStarted = time.Time{} // the traffic may now belong in another history
+		}
+		return
+	}
 	if s.bucketPath == "" {
 		s.chooseTable()
 		return
@@ -143,6 +155,9 @@ func (s *sink) save(ctx context.Context) error {
 	// Warmups are not traffic, so times alone start no table.
 	if len(s.unsavedUsage) == 0 && (s.savedSteps == 0 || len(s.unsavedTimes) == 0) {
 		return nil
+	}
+	if s.autoDir != "" {
+		return s.saveToHistory(ctx)
 	}
 	err := s.write(ctx)
 	if err == nil || s.bucketPath != "" || ctx.Err() != nil {
