@@ -31,6 +31,9 @@ func NewRouter(rules Rules, loaded Set) *Router {
 // Buckets is the set that steps are padded to.
 func (r *Router) Buckets() Set { return r.buckets }
 
+// Index is [Route.Index] alone, for a caller that counts nanoseconds.
+func (r *Router) Index(shape Shape) int { return r.lookup(shape) }
+
 // Route says where a step of a valid shape runs. It does not allocate.
 func (r *Router) Route(shape Shape) Route {
 	if i := r.lookup(shape); i >= 0 {
