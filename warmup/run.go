@@ -34,31 +34,44 @@ func (c *Cache[In, Out]) runPass(
 		return out, ErrClosed
 	}
 
+	// Nearly every pass finds its own bucket warm, so that case is kept as short as it can be.
 	routes := c.routes.Load()
-	route := routes.router.Route(shape)
-	var g *graph[In, Out]
-	switch {
-	case !route.Missed():
-		g = c.warmGraph(routes.slots[route.Index], shape)
-	case !route.Eager:
-		g = c.warmGraph(c.slot(route.Bucket), shape)
-	}
-
-	switch {
-	case g != nil:
-		c.logPass(shape, g.bucket)
+	if g := routes.warmGraphFor(shape); g != nil {
+		if c.debug {
+			c.logPass(shape, g.bucket)
+		}
 		out, err = c.runWarm(ctx, g, in, step)
-	case route.Eager:
-		c.logPass(shape, route.Bucket)
-		out, err = c.runEager(ctx, route.Bucket, in)
-	default:
-		c.logPass(shape, route.Bucket)
-		out, err = c.runCold(ctx, route, in)
+	} else {
+		out, err = c.runWithoutOwnGraph(ctx, routes.router.Route(shape), shape, in, step)
 	}
 	if err == nil && c.OnStep != nil {
 		c.OnStep(shape)
 	}
 	return out, err
+}
+
+// warmGraphFor returns the graph of a shape's bucket, or nil if it has no bucket or that is cold.
+func (r *routes[In, Out]) warmGraphFor(shape bucketing.Shape) *graph[In, Out] {
+	if i := r.router.Index(shape); i >= 0 {
+		return r.slots[i].graph.Load()
+	}
+	return nil
+}
+
+// runWithoutOwnGraph runs a pass that has no bucket in the set, or whose bucket is not warm.
+func (c *Cache[In, Out]) runWithoutOwnGraph(
+	ctx context.Context, route bucketing.Route, shape bucketing.Shape, in In, step *Step[In, Out],
+) (Out, error) {
+	if route.Eager {
+		c.logPass(shape, route.Bucket)
+		return c.runEager(ctx, route.Bucket, in)
+	}
+	if g := c.warmGraph(c.slot(route.Bucket), shape); g != nil {
+		c.logPass(shape, g.bucket)
+		return c.runWarm(ctx, g, in, step)
+	}
+	c.logPass(shape, route.Bucket)
+	return c.runCold(ctx, route, in)
 }
 
 // warmGraph returns the graph of a slot, or one that stands in for it until it is warm. It returns
@@ -73,9 +86,6 @@ func (c *Cache[In, Out]) warmGraph(s *slot[In, Out], shape bucketing.Shape) *gra
 }
 
 func (c *Cache[In, Out]) logPass(shape, bucket bucketing.Shape) {
-	if !c.debug {
-		return
-	}
 	for rank := range c.ranks {
 		c.log.Debug().Stringer("shape", shape).Stringer("bucket", bucket).Int("rank", rank).Msg("step")
 	}
