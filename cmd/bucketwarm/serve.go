@@ -15,7 +15,6 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
@@ -43,12 +42,14 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Serve OpenAI's completions API on the built-in engine",
-		Long: `Serve OpenAI's completions API on the built-in engine, with /livez, /readyz, /metrics, /usage and /report.
+		Long: `Serve OpenAI's completions API on the built-in engine, with /livez, /readyz, /metrics, /usage
+and /report. SIGTERM or Ctrl-C drains and saves.
 
-VLLM_HPU_BUCKET_CFG names the bucket file to warm. With VLLM_HPU_CALIBRATE_BUCKETS=true, the
-buckets that the traffic uses are saved there instead. SIGTERM or Ctrl-C drains and saves.`,
-		Example: `  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve
-  VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve --strict --device xla --pjrt-plugin ./plugin.so
+With --auto, it records its traffic and plans each start from that. Otherwise VLLM_HPU_BUCKET_CFG
+names the bucket file to warm or, with VLLM_HPU_CALIBRATE_BUCKETS=true, to save.`,
+		Example: `  bucketwarm serve --auto buckets --ready-at cover --device xla --pjrt-plugin ./plugin.so
+  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve
+  VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm serve --strict
   curl http://127.0.0.1:8000/v1/completions -d '{"prompt": "Hello", "max_tokens": 8}'`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.serve(cmd) },
@@ -64,6 +65,7 @@ buckets that the traffic uses are saved there instead. SIGTERM or Ctrl-C drains 
 	flags.Var((*readyAt)(&o.config.ReadyAt), "ready-at",
 		"take requests when all buckets are warm, or at cover: once every shape has one, with the rest to follow")
 	offerChoices(cmd, "ready-at", string(warmup.ReadyAtCover), string(warmup.ReadyAtAll))
+	addAutoFlags(cmd, &o.config.Auto)
 	addDecoderFlags(cmd, &o.config.Decoder)
 	return cmd
 }
@@ -71,7 +73,7 @@ buckets that the traffic uses are saved there instead. SIGTERM or Ctrl-C drains 
 func (o serveOptions) serve(cmd *cobra.Command) error {
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	env, err := configfiles.ReadEnv()
+	env, err := readEnvWithAuto(cmd)
 	if err != nil {
 		return err
 	}

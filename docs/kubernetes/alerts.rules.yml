@@ -20,7 +20,7 @@ groups:
         for: 1h
         labels: {severity: info}
         annotations:
-          summary: A restart of {{ $labels.instance }} would save {{ $value | humanizePercentage }} of its step time.
+          summary: A restart of {{ $labels.instance }} would cut its mean latency by {{ $value | humanizePercentage }}.
           description: Its next start will plan from the new traffic. Restart it when that suits you.
       - alert: BucketFileMismatch
         expr: bucketwarm_mismatches > 0

@@ -59,7 +59,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: stale, severity: info}
             exp_annotations:
-              summary: A restart of stale would save 25% of its step time.
+              summary: A restart of stale would cut its mean latency by 25%.
               description: Its next start will plan from the new traffic. Restart it when that suits you.
 
   - name: a mismatch fires at once

@@ -39,8 +39,8 @@ type Status struct {
 	//
 	// Deprecated: set Expected.
 	PlannedPaddingPct *float64
-	// RestartGain is the share of step time that a restart on a new plan would save, from 0 to 1. It is
-	// nil while that is unknown.
+	// RestartGain is the share of mean request latency that a restart on a new plan would save, from
+	// 0 to 1. It is nil while that is unknown.
 	RestartGain *float64
 
 	// Warmed of ToWarm buckets are done.

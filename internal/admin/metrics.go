@@ -28,7 +28,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	m.gauge("mismatches", "Differences between the bucket file and what the engine reports.", float64(status.Mismatches))
 	m.counter("misses_total", "Graphs compiled while a request waited.", float64(status.Misses))
 	if status.RestartGain != nil {
-		m.gauge("restart_gain_ratio", "Share of step time that a restart on a new plan would save.", *status.RestartGain)
+		m.gauge("restart_gain_ratio", "Share of mean request latency that a restart would save.", *status.RestartGain)
 	}
 	collectWarmup(m, status)
 	if status.Rules != nil {

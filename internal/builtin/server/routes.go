@@ -74,6 +74,7 @@ func (s *Server) Status() admin.Status {
 		Criteria:      choice.Criteria,
 		Cost:          choice.Cost,
 		Expected:      choice.Expected,
+		RestartGain:   r.RestartGain(),
 		Warmed:        cache.Done,
 		ToWarm:        cache.Total,
 		ReadySeconds:  cache.ReadySeconds,

@@ -17,6 +17,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/calibrate"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/device"
@@ -55,7 +56,8 @@ type Config struct {
 	// DrainTimeout is how long the requests in flight get to finish.
 	DrainTimeout time.Duration
 
-	// Strict, ReadyAt, Log and OnProgress are those of [calibrate.Config].
+	// Auto, Strict, ReadyAt, Log and OnProgress are those of [calibrate.Config].
+	Auto       plan.Options
 	Strict     bool
 	ReadyAt    warmup.ReadyAt
 	Log        zerolog.Logger
@@ -93,6 +95,7 @@ func New(config Config) (*Server, error) {
 		return nil, err
 	}
 	runtimeConfig.Model = modelName(config.Decoder.Model)
+	runtimeConfig.Auto = config.Auto
 	runtimeConfig.Strict = config.Strict
 	runtimeConfig.ReadyAt = config.ReadyAt
 	runtimeConfig.Log = config.Log
