@@ -25,8 +25,6 @@ type Store struct {
 	// CompleteFor returns the safe set to save for some buckets, by the file's criteria. It is called
 	// only when either changes. If it is nil, nothing is added for safety.
 	CompleteFor func(bucketing.Set, bucketing.Criteria) (bucketing.Set, error)
-	// Complete is CompleteFor without criteria.
-	Complete func(bucketing.Set) (bucketing.Set, error)
 	// Criteria are saved with the buckets, where the file states none of its own.
 	Criteria bucketing.Criteria
 
@@ -80,11 +78,6 @@ func (s *Store) Check() error {
 
 // calibrates reports whether the bucket file, as last read, is one to add to.
 func (s *Store) calibrates() bool { return s.BucketPath != "" && !s.buckets.Planned }
-
-// Update is [Store.Add] without times.
-func (s *Store) Update(ctx context.Context, usage bucketing.Usage, used bucketing.Set) (Saved, error) {
-	return s.Add(ctx, Traffic{Usage: usage, Used: used})
-}
 
 // Add adds the steps and times to the table, and the buckets that were used to the bucket file, unless
 // that is a plan. After an error no count was added, so the caller keeps them for the next try. With no
@@ -185,9 +178,6 @@ func (f File) sameCalibration(old File) bool {
 }
 
 func (s *Store) complete(wanted bucketing.Set, criteria bucketing.Criteria) (bucketing.Set, error) {
-	if s.Complete != nil {
-		s.CompleteFor = func(set bucketing.Set, _ bucketing.Criteria) (bucketing.Set, error) { return s.Complete(set) }
-	}
 	if s.CompleteFor == nil {
 		return wanted, nil
 	}
