@@ -155,7 +155,7 @@ func TestALinearOwnListTakesFewLines(t *testing.T) {
 	file := File{Origin: Origin{OwnList: linearList()}, Buckets: bucketing.Set{decode(1, 1)}}
 	must(t, WriteFile(path, file))
 	_, ownList, _ := strings.Cut(textOf(t, path), "[1, 1]\nown_list:\n")
-	if lines := strings.Count(ownList, "\n"); len(file.OwnList) != 3000 || lines == 0 || lines > 20 {
+	if lines := strings.Count(ownList, "\n"); len(file.OwnList) != 3000 || lines == 0 || lines > 25 {
 		t.Errorf("%d buckets became:\n%s", len(file.OwnList), ownList)
 	}
 }
@@ -170,4 +170,13 @@ func TestAnOwnListHoldsOnlyForItsSettings(t *testing.T) {
 		equal(t, flags.Or(file).OwnList, nil)
 	}
 	equal(t, Origin{Engine: "other"}.Or(file).EngineVersion, "")
+}
+
+func TestEditedLimitsSetTheOwnListAside(t *testing.T) {
+	path := filepath.Join(fixtures(t, "v2"), "buckets.yaml")
+	overwrite(t, path, strings.Replace(textOf(t, path), "max_num_seqs: 8", "max_num_seqs: 64", 1))
+	file, err := ReadFile(path)
+	must(t, err)
+	equal(t, file.OwnList, nil)
+	equal(t, len(file.Warnings), 1)
 }

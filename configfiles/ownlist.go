@@ -1,7 +1,9 @@
 package configfiles
 
 import (
+	"encoding/json"
 	"fmt"
+	"hash/crc32"
 	"iter"
 	"slices"
 	"strconv"
@@ -15,11 +17,33 @@ import (
 
 // ownList is an engine's own list. That can have thousands of buckets, but on a grid, so it is written
 // as tuples of lists and ranges, like those of the text format. Each stands for all its combinations.
-type ownList struct{ set bucketing.Set }
+type ownList struct {
+	set bucketing.Set
+	// settings is a checksum of the engine, version and limits that the list belongs to. It shows if a
+	// person changed those and left the list. Without it, the list stands for any.
+	settings yamlfile.Text
+}
+
+func ownListOf(origin Origin) ownList { return ownList{origin.OwnList, settingsChecksum(origin)} }
+
+func settingsChecksum(origin Origin) yamlfile.Text {
+	settings := Origin{Engine: origin.Engine, EngineVersion: origin.EngineVersion, Limits: origin.Limits}
+	text, _ := json.Marshal(settings) // Strings and whole numbers always encode.
+	return yamlfile.Text(fmt.Sprintf("x%08x", crc32.ChecksumIEEE(text)))
+}
+
+// under returns the list if it belongs to the settings of origin, and otherwise a warning.
+func (l ownList) under(origin Origin) (_ bucketing.Set, warnings []string) {
+	if l.settings != "" && l.settings != settingsChecksum(origin) {
+		return nil, []string{"own_list is ignored, because the engine, its version or a limit was edited since"}
+	}
+	return l.set, nil
+}
 
 type tupleLists[Item any] struct {
-	Prefill yamlfile.List[Item] `yaml:"prefill,omitempty"`
-	Decode  yamlfile.List[Item] `yaml:"decode,omitempty"`
+	Settings yamlfile.Text       `yaml:"settings,omitempty"`
+	Prefill  yamlfile.List[Item] `yaml:"prefill,omitempty"`
+	Decode   yamlfile.List[Item] `yaml:"decode,omitempty"`
 }
 
 func (l ownList) IsZero() bool { return len(l.set) == 0 }
@@ -29,6 +53,7 @@ func (l *ownList) UnmarshalYAML(decode yamlfile.Decoder) error {
 	if err := yamlfile.Mapping(decode, &lists, nil); err != nil {
 		return err
 	}
+	l.settings = lists.Settings
 	var tuples tupleReader
 	var length int
 	for phase, items := range [...][]tupleItem{bucketing.Prefill: lists.Prefill, bucketing.Decode: lists.Decode} {
@@ -65,8 +90,9 @@ func (t *tupleItem) UnmarshalYAML(node *yaml.Node) error {
 func (l ownList) MarshalYAML() (any, error) {
 	set := bucketing.NewSet(l.set...)
 	return tupleLists[string]{
-		Prefill: compactTuples(set.Phase(bucketing.Prefill)),
-		Decode:  compactTuples(set.Phase(bucketing.Decode)),
+		Settings: l.settings,
+		Prefill:  compactTuples(set.Phase(bucketing.Prefill)),
+		Decode:   compactTuples(set.Phase(bucketing.Decode)),
 	}, nil
 }
 

@@ -127,7 +127,9 @@ type usageDocument struct {
 }
 
 func (d usageDocument) recording(usage bucketing.Usage) Recording {
-	return Recording{Origin: d.origin(d.OwnList), Runs: d.Runs, Usage: usage, Times: bucketing.Times(d.Times)}
+	recording := Recording{Origin: d.origin(), Runs: d.Runs, Usage: usage, Times: bucketing.Times(d.Times)}
+	recording.OwnList, recording.Warnings = d.OwnList.under(recording.Origin)
+	return recording
 }
 
 // encodeOrigin gives the text of r's origin file, or nil if there is nothing to say.
@@ -138,7 +140,7 @@ func (r Recording) encodeOrigin(tables tableKeys) ([]byte, error) {
 	if err := r.validate(); err != nil {
 		return nil, err
 	}
-	document := usageDocument{originKeysOf(r.Origin), tables, r.Runs, ownList{r.OwnList}, timesTable(r.Times)}
+	document := usageDocument{originKeysOf(r.Origin), tables, r.Runs, ownListOf(r.Origin), timesTable(r.Times)}
 	text, err := yamlfile.Encode(document)
 	if len(text) > yamlfile.MaxBytes {
 		return nil, fmt.Errorf("the origin, with its %d runs, passes the limit of %d MiB; record to a new path",

@@ -37,7 +37,7 @@ func documentOf(file File) bucketDocument {
 		MaxSlowdown: slowdownBound(file.Criteria.MaxSlowdown),
 		Ranges:      rangeKeysOf(file.Ranges),
 		ForSafety:   bucketLists{bucketing.NewSet(file.ForSafety...)},
-		OwnList:     ownList{file.OwnList},
+		OwnList:     ownListOf(file.Origin),
 	}
 	if file.Criteria.Cost != nil {
 		document.Cost = &costSection{costKeysOf(file.Criteria.Cost)}
@@ -47,13 +47,14 @@ func documentOf(file File) bucketDocument {
 
 func (d bucketDocument) file() File {
 	file := File{
-		Origin:    d.origin(d.OwnList),
+		Origin:    d.origin(),
 		Ranges:    d.Ranges.ranges(),
 		Buckets:   d.Buckets.set,
 		Planned:   bool(d.Planned),
 		ForSafety: d.ForSafety.set,
 		Criteria:  bucketing.Criteria{MaxSlowdown: float64(d.MaxSlowdown)},
 	}
+	file.OwnList, file.Warnings = d.OwnList.under(file.Origin)
 	if d.Cost != nil {
 		file.Criteria.Cost = d.Cost.model(file.Limits.BlockSize)
 	}
@@ -81,14 +82,13 @@ func originKeysOf(o Origin) originKeys {
 	}
 }
 
-func (k originKeys) origin(own ownList) Origin {
+func (k originKeys) origin() Origin {
 	return Origin{
 		Engine:        string(k.Engine),
 		EngineVersion: string(k.EngineVersion),
 		Model:         string(k.Model),
 		Device:        string(k.Device),
 		Limits:        k.Limits.Limits,
-		OwnList:       own.set,
 	}
 }
 

@@ -58,7 +58,8 @@ func TestFailedWriteLeavesTheOldFile(t *testing.T) {
 		_, err := w.Write(make([]byte, 1<<20))
 		return errors.Join(err, syscall.ENOSPC)
 	})
-	if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), path+": no space left on device; free some space") {
+	want := path + ": no space left on device; free some space"
+	if !errors.Is(err, syscall.ENOSPC) || !strings.Contains(err.Error(), want) {
 		t.Errorf("got %v", err)
 	}
 	wantOnly(t, path, "old")

@@ -17,7 +17,8 @@ func hideSteps(line []byte) bool { return bytes.HasPrefix(line, []byte("step")) 
 func TestOnlyHiddenLinesAreLeftOutHoweverTheTextIsCut(t *testing.T) {
 	whole := regexp.MustCompile(`[^\r\n]*(\r\n|\r|\n|$)`)
 	seeded.Check(t, func(t *rapid.T) {
-		text := strings.Join(rapid.SliceOf(rapid.SampledFrom([]string{"step", "x", "\n", "\r", "\r\n", "\xff\x00"})).Draw(t, "text"), "")
+		piece := rapid.SampledFrom([]string{"step", "x", "\n", "\r", "\r\n", "\xff\x00"})
+		text := strings.Join(rapid.SliceOf(piece).Draw(t, "text"), "")
 		var want string
 		for _, line := range whole.FindAllString(text, -1) {
 			if !hideSteps([]byte(line)) {
@@ -28,7 +29,8 @@ func TestOnlyHiddenLinesAreLeftOutHoweverTheTextIsCut(t *testing.T) {
 		filter := NewFilter(&got, hideSteps)
 		for rest := []byte(text); len(rest) > 0; {
 			n, err := filter.Write(rest[:rapid.IntRange(1, len(rest)).Draw(t, "cut")])
-			if rest = rest[n:]; err != nil {
+			rest = rest[n:]
+			if err != nil {
 				t.Fatal(err)
 			}
 		}
@@ -59,7 +61,8 @@ func TestAnEndlessLineTakesBoundedMemory(t *testing.T) {
 	text := []byte("step" + strings.Repeat("0123456", 1<<20) + "\nnext\n")
 	for rest := text; len(rest) > 0; {
 		n, _ := filter.Write(rest[:min(len(rest), 50_000)])
-		if rest = rest[n:]; len(filter.partial) > maxLine {
+		rest = rest[n:]
+		if len(filter.partial) > maxLine {
 			t.Fatalf("holds %d bytes", len(filter.partial))
 		}
 	}

@@ -16,7 +16,9 @@ import (
 	"golang.org/x/text/encoding/unicode"
 )
 
-var people = Options{Headers: []Header{{Required: []string{"name", "batch_size|bs", "seconds"}, Optional: []string{"extra"}}}}
+var people = Options{Headers: []Header{
+	{Required: []string{"name", "batch_size|bs", "seconds"}, Optional: []string{"extra"}},
+}}
 
 const clean = "name,batch_size,seconds\na,128,0.5\nb c,7,1e3\n"
 
@@ -42,7 +44,8 @@ func gzipped(t *testing.T, text string) string {
 }
 
 func TestFilesAsPeopleSaveThem(t *testing.T) {
-	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(clean, ",", "\t"))
+	encoder := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
+	utf16, err := encoder.String(strings.ReplaceAll(clean, ",", "\t"))
 	if err != nil {
 		t.Fatal(err)
 	}

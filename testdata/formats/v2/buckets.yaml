@@ -43,9 +43,10 @@ cost:
   measured:
     - {phase: decode, batch_size: 8, query_len: 1, blocks: 128, ms: 8.25}
 own_list:
+  settings: xbd3d3770
   prefill:
     - (1, 512, 0)
     - (1, 2048, [0, 64])
   decode:
     - ([4, 8], 1, range(64, 513, 64))
-checksum: bf1e1e17
+checksum: 94649aa3
