@@ -60,9 +60,10 @@ const (
 	leastMargin  = 0.02
 
 	// A machine is busy if the steps of one run took busyAlone times their best time, or if those of
-	// one run were held up busyBetween times as much as those of another.
-	busyAlone   = 1.75
-	busyBetween = 1.2
+	// one run were held up busyBetween times as much as those of another. The first is lenient, since
+	// very short steps vary by half on any machine.
+	busyAlone   = 2.0
+	busyBetween = 1.25
 	// fewestTimed steps must have run in a bucket to tell its best time, and in a run to judge it.
 	fewestTimedInBucket = 10
 	fewestTimedInRun    = 50

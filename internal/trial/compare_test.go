@@ -72,7 +72,7 @@ func TestABusyMachineGivesNoVerdict(t *testing.T) {
 		"stalls in the runs on the file":   {stepTimes(1, 10), quiet, stepTimes(1, 10)},
 		"every step slow on the own list":  {quiet, stepTimes(1.5, 0), quiet},
 		"stalls throughout":                {stepTimes(1, 20), stepTimes(1, 20), stepTimes(1, 20)},
-		"slower than when it was recorded": {stepTimes(2, 0), stepTimes(2, 0), stepTimes(2, 0)},
+		"slower than when it was recorded": {stepTimes(3, 0), stepTimes(3, 0), stepTimes(3, 0)},
 	} {
 		random := rand.New(rand.NewPCG(1, 2))
 		runs := [3]sample{simulateRun(random, 10), simulateRun(random, 1), simulateRun(random, 10)}

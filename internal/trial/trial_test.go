@@ -89,7 +89,10 @@ func TestFitsAndPredictsOnXLA(t *testing.T) {
 		t.Skip("needs a PJRT plugin in BUCKETWARM_PJRT_PLUGIN")
 	}
 	options := optionsFor(t, "xla")
-	options.Workload.Requests = 40
+	// One request at a time, so that each of three decode buckets runs hundreds of times on any machine.
+	limits := bucketing.Limits{MaxNumSeqs: 1, MaxModelLen: 512}.Or(small)
+	options.Engine = Builtin{Decoder: decoder.Options{Device: "xla", Limits: limits}}
+	options.Workload = workload.Spec{Requests: 4, Input: 10, Output: 400, Concurrency: 1}
 	r, err := Run(t.Context(), options)
 	if errors.Is(err, errors.ErrUnsupported) {
 		t.Skip(err)
