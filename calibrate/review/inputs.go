@@ -58,10 +58,13 @@ func ReadTraffic(path string) (Inputs, error) {
 
 // DecodeTraffic is [ReadTraffic] for the content of a pipe, which errors call name.
 func DecodeTraffic(name string, content []byte) (Inputs, error) {
-	recording, err := configfiles.DecodeUsage(name, bytes.NewReader(content), "")
-	if fault, ok := errors.AsType[*table.Error](err); ok && fault.Line <= 1 {
-		return Inputs{}, nil // the header is not that of a usage table
+	// As in [configfiles.KindOf], a table with a phase is usage even if it is faulty.
+	phased := table.Options{AllowUnknown: true, Headers: []table.Header{{Required: []string{"phase"}}}}
+	_, err := table.NewReader(bytes.NewReader(content), name, phased)
+	if isUsage := err == nil; !isUsage {
+		return Inputs{}, nil
 	}
+	recording, err := configfiles.DecodeUsage(name, bytes.NewReader(content), "")
 	return Inputs{Recording: recording, UsagePath: name}, err
 }
 

@@ -30,8 +30,8 @@ import (
 type Settings struct {
 	// Origin has the engine, its version and its limits, as far as the caller knows them.
 	Origin configfiles.Origin
-	// Command is the engine's command line, if there is one. It is read with this process's
-	// environment, and never run.
+	// Command is the engine's command line, if there is one. It is never run. It is read with this
+	// process's environment, which then takes the place of Env.Defaults.
 	Command []string
 	// Rules are those of an engine at hand. If they are set, they alone give the engine, the limits
 	// and the own list, and Origin only describes the engine in a new plan.

@@ -23,18 +23,23 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	stated := combine(sources...)
 	stated.Engine = cmp.Or(stated.Engine, known.ByFileName(subject.FilePath), known.ByFileName(peer.FilePath))
 
-	stated, err := s.underCommand(stated)
-	if err != nil {
-		return err
+	var running configfiles.Origin
+	var err error
+	if len(s.Command) > 0 {
+		running, s.Env.Defaults, err = s.readCommand(stated)
+		if err != nil {
+			return err
+		}
+		stated.Limits = bucketing.Limits{} // the command has taken those that it leaves open
 	}
-	origin := s.Origin.Or(stated)
+	origin := s.Origin.Or(running).Or(stated)
 	if origin.Engine == "" {
 		origin.Engine, err = subject.assumeEngine(origin.Limits)
 		if err != nil {
 			return err
 		}
 	}
-	origin = s.withReportedList(origin, sources)
+	origin = withReportedList(origin, s.Origin.Or(running).EngineVersion, sources)
 	rules, err := s.newRules(subject, origin)
 	if err != nil {
 		return err
@@ -75,20 +80,25 @@ func combine(origins ...configfiles.Origin) configfiles.Origin {
 	return combined
 }
 
-// underCommand returns what the files state, with the engine and the limits of s.Command, if any.
-func (s Settings) underCommand(stated configfiles.Origin) (configfiles.Origin, error) {
-	if len(s.Command) == 0 {
-		return stated, nil
-	}
+// readCommand describes the engine that s.Command starts, given what the files state. The defaults
+// are those of the variables that the engine would see.
+func (s Settings) readCommand(stated configfiles.Origin) (configfiles.Origin, bucketing.Defaults, error) {
 	// The files know the engine better than this machine, which is seldom the server.
 	command := cmdline.Command{Args: s.Command, Env: os.Environ()}
 	engine, limits, err := known.Expect(s.Origin.Engine, stated.Engine, command, stated.Limits)
 	if errors.Is(err, errors.ErrUnsupported) {
 		err = fmt.Errorf("no set can be judged under this command: %w", err)
 	}
-	running := configfiles.Origin{Engine: engine}.Or(stated)
-	running.Limits = limits // the modes of a file are not the engine's
-	return running, err
+	if err != nil {
+		return configfiles.Origin{}, bucketing.Defaults{}, err
+	}
+	_, deployment, err := known.Open(engine, command)
+	if err != nil {
+		return configfiles.Origin{}, bucketing.Defaults{}, err
+	}
+	env, err := configfiles.ParseEnv(command.Inner().Env)
+	running := configfiles.Origin{Engine: engine, EngineVersion: deployment.Settings().Version, Limits: limits}
+	return running, env.Defaults, err
 }
 
 // mainLimits are the limits that most engines need.
@@ -128,12 +138,12 @@ func (s *Subject) noteAssumedLimits(given bucketing.Limits, rules bucketing.Rule
 	}
 }
 
-// withReportedList adds to origin the first own list that its engine reported under its limits. Such
-// a list is better than an estimate for the version that some file names, but not for one that the
-// caller names.
-func (s Settings) withReportedList(origin configfiles.Origin, sources []configfiles.Origin) configfiles.Origin {
+// withReportedList adds to origin the first own list that its engine reported under its limits, and
+// in version unless that is empty. Such a list is better than an estimate for the version that some
+// other file names.
+func withReportedList(origin configfiles.Origin, version string, sources []configfiles.Origin) configfiles.Origin {
 	wanted := origin
-	wanted.EngineVersion = s.Origin.EngineVersion
+	wanted.EngineVersion = version
 	for _, source := range sources {
 		reported := wanted.Or(source)
 		if reported.OwnList != nil && reported.Limits == origin.Limits {
@@ -143,8 +153,8 @@ func (s Settings) withReportedList(origin configfiles.Origin, sources []configfi
 	return origin
 }
 
-// newRules makes the rules for origin. A file may name a version whose own list cannot be estimated,
-// and the newest release then stands in for it.
+// newRules makes the rules for origin. A file or an installed engine may have a version whose own
+// list cannot be estimated, and the newest release then stands in for it.
 func (s Settings) newRules(subject *Subject, origin configfiles.Origin) (bucketing.Rules, error) {
 	rules, err := known.NewRules(origin.Engine, origin.Limits, origin.Defaults(s.Env.Defaults))
 	if err == nil || origin.EngineVersion == s.Origin.EngineVersion {
