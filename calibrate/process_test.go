@@ -34,6 +34,9 @@ const childSteps = 3000
 func childShape(i int) bucketing.Shape { return decode(1+i%8, 8+i%7*(1+i%8)) }
 
 func child(role string) error {
+	if role == "replica" {
+		return replica()
+	}
 	r := must(Start(context.Background(), must(FromEnv(limits)), echo))
 	if role == "full" { // no file may grow past this, as on a full disk
 		if err := syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: 400, Max: 400}); err != nil {

@@ -155,10 +155,10 @@ func BenchmarkSave(b *testing.B) {
 			for _, shape := range traffic(n) {
 				s.Record(shape)
 			}
-			must(0, s.save())
+			must(0, errors.Join(s.save()))
 			for b.Loop() {
 				s.Record(decode(1, 1))
-				must(0, s.save())
+				must(0, errors.Join(s.save()))
 			}
 		})
 	}

@@ -183,7 +183,7 @@ func (s *Saver) saveEverySecond() {
 			return
 		case <-ticker.C:
 		}
-		err := s.save()
+		err := errors.Join(s.save())
 		switch {
 		case err == nil:
 			lastFailure = ""
@@ -195,13 +195,13 @@ func (s *Saver) saveEverySecond() {
 }
 
 // save hands each sink what is new, and has it write that and whatever it could not write before.
-func (s *Saver) save() error {
+// It returns the errors of the files that the environment names, and of the history.
+func (s *Saver) save() (named, history error) {
 	ctx, cancel := context.WithTimeout(context.Background(), lockPatience)
 	defer cancel()
 
 	var times bucketing.Times
 	s.timer.withCollector(func(collector *costfit.Collector) { times = collector.Take() })
-	var errs []error
 	for _, sink := range s.sinks {
 		s.collectSince(sink.seen, sink.unsavedUsage)
 		sink.unsavedTimes.Add(times)
@@ -209,9 +209,14 @@ func (s *Saver) save() error {
 		if engine := s.currentEngine(); engine != sink.engine {
 			sink.follow(engine, s.Usage())
 		}
-		errs = append(errs, sink.save(ctx))
+		err := sink.save(ctx)
+		if sink.autoDir != "" {
+			history = err
+		} else {
+			named = errors.Join(named, err)
+		}
 	}
-	return errors.Join(errs...)
+	return named, history
 }
 
 // Close saves what is left, and logs what the files now hold. Later calls return the same error.
@@ -221,11 +226,18 @@ func (s *Saver) finish() error {
 	close(s.stop)
 	defer s.watching.Wait() // after the last save, which must not wait for a plan
 	s.saving.Wait()
-	if err := s.save(); err != nil {
-		return fmt.Errorf("save the traffic: %w", err)
+	named, history := s.save()
+	if history != nil {
+		// The history looks after itself, so its loss is no failure of the run.
+		s.log.Error().Err(history).Msg("the traffic could not be added to the history")
+	}
+	if named != nil {
+		return fmt.Errorf("save the traffic: %w", named)
 	}
 	for _, sink := range s.sinks {
-		sink.logSummary()
+		if len(sink.unsavedUsage) == 0 {
+			sink.logSummary()
+		}
 	}
 	return nil
 }
