@@ -1,8 +1,10 @@
 package auto
 
 import (
+	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
@@ -54,24 +56,57 @@ func (d deployment) serve(n int, requests []workload.Request) (buckets bucketing
 	return buckets
 }
 
-func TestFiguresRestarts(t *testing.T) {
-	if testing.Short() {
-		t.Skip("makes two dozen plans")
-	}
-	const restarts = 20
-	d := deploy(t, t.TempDir(), productionLimits)
-	conversation := readDays(t, "AzureLLMInferenceTrace_conv.csv", restarts+1)
-	d.serve(0, conversation[0])
-	last := d.serve(1, conversation[1])
-	changes := 0
-	for n := 2; n <= restarts; n++ {
-		buckets := d.serve(n, conversation[n])
-		if !slices.Equal(buckets, last) {
+const restarts = 20
+
+// serveEach serves each day's traffic on a start of its own. It returns the last plan, and how often
+// the plan changed after the first.
+func (d deployment) serveEach(days [][]workload.Request) (last bucketing.Set, changes int) {
+	d.t.Helper()
+	for n, requests := range days {
+		buckets := d.serve(n, requests)
+		if n > 1 && !slices.Equal(buckets, last) {
 			changes++
-			t.Logf("restart %d: %d graphs, %d of them new", n, len(buckets), len(buckets.Without(last)))
 		}
 		last = buckets
 	}
+	return last, changes
+}
+
+// steady deals the requests of some days out again at random, with Poisson arrivals at their mean
+// rate. Each day then has other requests, and all have the same load and the same mix.
+func steady(days [][]workload.Request) [][]workload.Request {
+	all := slices.Concat(days...)
+	meanGap := float64(all[len(all)-1].Arrival) / float64(len(all))
+	rng := rand.New(rand.NewPCG(1, 1))
+	rng.Shuffle(len(all), func(i, j int) { all[i], all[j] = all[j], all[i] })
+	var now time.Duration
+	for i := range all {
+		now += time.Duration(meanGap * rng.ExpFloat64())
+		all[i].Arrival = now
+	}
+	return slices.Collect(slices.Chunk(all, len(days[0])))
+}
+
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("makes two dozen plans")
+	}
+}
+
+func TestFiguresRestartsOnATraceThatVaries(t *testing.T) {
+	skipIfShort(t)
+	d := deploy(t, t.TempDir(), productionLimits)
+	_, changes := d.serveEach(readDays(t, "AzureLLMInferenceTrace_conv.csv", restarts+1))
+	t.Logf("the trace as it was recorded: the first plan changed %d times in %d restarts", changes, restarts)
+	if changes > restarts/2 {
+		t.Error("want most restarts to keep the plan")
+	}
+}
+
+func TestFiguresRestarts(t *testing.T) {
+	skipIfShort(t)
+	d := deploy(t, t.TempDir(), productionLimits)
+	last, changes := d.serveEach(steady(readDays(t, "AzureLLMInferenceTrace_conv.csv", restarts+1)))
 	t.Logf("steady traffic: the first plan changed %d times in %d restarts, and has %d graphs against %d",
 		changes, restarts, len(last), len(d.rules.Default()))
 	if changes > 2 {
