@@ -62,9 +62,13 @@ func (s Settings) costs(subject Subject, peer Inputs) (judging, planning *bucket
 	return withWarmupOf(judging, fitted), planning, nil
 }
 
-// times are those of the recording, unless they were taken on another engine.
+// times are those of the recording, unless they were taken on another engine, or on buckets whose
+// blocks have another size.
 func (s Subject) times() bucketing.Times {
-	if s.Recording.Engine != "" && s.Recording.Engine != s.Rules.Engine() {
+	blockSize := s.Rules.Limits().BlockSize
+	sameEngine := cmp.Or(s.Recording.Engine, s.Rules.Engine()) == s.Rules.Engine()
+	sameBlocks := cmp.Or(s.Recording.Limits.BlockSize, blockSize) == blockSize || !bucketing.CountsBlocks(s.Rules)
+	if !sameEngine || !sameBlocks {
 		return nil
 	}
 	return s.Recording.Times

@@ -103,6 +103,11 @@ func TestLimitsAreAssumedOnlyWithoutAFile(t *testing.T) {
 			t.Errorf("%s with no origin: %v", name, err)
 		}
 	}
+	withDefaults := review.Settings{Origin: configfiles.Origin{Engine: "builtin"}}
+	_, err := withDefaults.Resolve(review.Inputs{Recording: configfiles.Recording{Usage: usage}})
+	if _, asked := errors.AsType[*bucketing.MissingLimitsError](err); !asked {
+		t.Errorf("usage with no origin, on an engine that has default limits: %v", err)
+	}
 	subject := resolve(t, review.Settings{}, configfiles.File{}, configfiles.Recording{})
 	if subject.Rules.Engine() != "builtin" || len(subject.Notes) != 2 {
 		t.Errorf("with no file the engine is %s, and the notes are %q", subject.Rules.Engine(), subject.Notes)
@@ -163,6 +168,8 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 	}
 	own := bucketing.Criteria{Cost: flatCost("own")}
 	unmeasured := bucketing.Criteria{Cost: bucketing.UnmeasuredCost(128)}
+	otherBlocks := timed(t)
+	otherBlocks.Limits.BlockSize = 16
 	firstPlan := configfiles.File{Planned: true, Criteria: unmeasured}
 	untimed := configfiles.Recording{Origin: origin, Usage: usage}
 	for name, c := range map[string]struct {
@@ -178,6 +185,7 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 		"a released plan":         {nil, configfiles.File{Planned: true}, untimed, "reference", "unmeasured"},
 		"a released calibration":  {nil, configfiles.File{ForSafety: buckets}, untimed, "reference", "unmeasured"},
 		"a calibration":           {nil, configfiles.File{Criteria: unmeasured}, timed(t), "times", "times"},
+		"times on other blocks":   {nil, configfiles.File{Origin: origin}, otherBlocks, "unmeasured", "unmeasured"},
 		"written by hand":         {nil, configfiles.File{}, untimed, "unmeasured", "unmeasured"},
 	} {
 		c.file.Buckets = buckets
@@ -225,7 +233,9 @@ func TestAPlanAloneGetsTheVerdictThatItWasMadeWith(t *testing.T) {
 		settings := review.Settings{
 			Origin: configfiles.Origin{
 				EngineVersion: rapid.SampledFrom([]string{"", "0.19", gaudi.Main}).Draw(r, "version"),
-				Limits:        bucketing.Limits{KVBlocks: rapid.IntRange(40, 200).Draw(r, "cache")},
+				Limits: bucketing.Limits{
+					MaxNumSeqs: 4, MaxNumBatchedTokens: 256, MaxModelLen: 512, KVBlocks: rapid.IntRange(10, 20).Draw(r, "cache"),
+				},
 			},
 			Criteria: bucketing.Criteria{
 				Cost:        rapid.SampledFrom([]*bucketing.CostModel{nil, flatCost("flat")}).Draw(r, "cost"),

@@ -44,7 +44,9 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	if err != nil {
 		return err
 	}
-	subject.noteAssumedLimits(origin.Limits, rules)
+	if err := subject.admitDefaultLimits(origin.Limits, rules); err != nil {
+		return err
+	}
 	subject.use(rules, origin)
 	return nil
 }
@@ -121,21 +123,24 @@ func (s *Subject) assumeEngine(limits bucketing.Limits) (string, error) {
 	return engine, nil
 }
 
-// noteAssumedLimits names the main limits that rules have filled in.
-func (s *Subject) noteAssumedLimits(given bucketing.Limits, rules bucketing.Rules) {
-	missing, ok := errors.AsType[*bucketing.MissingLimitsError](given.Require(mainLimits...))
-	if !ok {
-		return
-	}
-	var assumed []string
-	for _, name := range missing.Names {
-		if rules.Limits().Require(name) == nil {
-			assumed = append(assumed, limitFlag(name))
+// admitDefaultLimits notes the main limits that rules have filled in. Traffic with no origin may have
+// run under any limits, so for that it asks for them.
+func (s *Subject) admitDefaultLimits(given bucketing.Limits, rules bucketing.Rules) error {
+	var names, flags []string
+	for _, name := range mainLimits {
+		if given.Require(name) != nil && rules.Limits().Require(name) == nil {
+			names = append(names, name)
+			flags = append(flags, limitFlag(name))
 		}
 	}
-	if assumed != nil {
-		s.Notes = append(s.Notes, fmt.Sprintf("using the defaults of %s for %s", rules.Engine(), strings.Join(assumed, ", ")))
+	switch {
+	case names == nil:
+	case s.Recording.Usage != nil && s.Recording.Engine == "" && s.File.Engine == "":
+		return fmt.Errorf("%s has no origin: %w", s.usageName(), &bucketing.MissingLimitsError{Names: names})
+	default:
+		s.Notes = append(s.Notes, fmt.Sprintf("using the defaults of %s for %s", rules.Engine(), strings.Join(flags, ", ")))
 	}
+	return nil
 }
 
 // withReportedList adds to origin the first own list that its engine reported under its limits, and
