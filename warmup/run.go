@@ -36,26 +36,25 @@ func (c *Cache[In, Out]) runPass(
 
 	// Nearly every pass finds its own bucket warm, so that case is kept as short as it can be.
 	routes := c.routes.Load()
-	if g := routes.warmGraphFor(shape); g != nil {
-		if c.debug {
-			c.logPass(shape, g.bucket)
-		}
-		out, err = c.runWarm(ctx, g, in, step)
-	} else {
+	var g *graph[In, Out]
+	if i := routes.router.Index(shape); i >= 0 {
+		g = routes.slots[i].graph.Load()
+	}
+	if g != nil && c.debug {
+		c.logPass(shape, g.bucket)
+	}
+	switch {
+	case g == nil:
 		out, err = c.runWithoutOwnGraph(ctx, routes.router.Route(shape), shape, in, step)
+	case step == nil && g.instant.Load():
+		out, err = g.run(ctx, in)
+	default:
+		out, err = c.runWarm(ctx, g, in, step)
 	}
 	if err == nil && c.OnStep != nil {
 		c.OnStep(shape)
 	}
 	return out, err
-}
-
-// warmGraphFor returns the graph of a shape's bucket, or nil if it has no bucket or that is cold.
-func (r *routes[In, Out]) warmGraphFor(shape bucketing.Shape) *graph[In, Out] {
-	if i := r.router.Index(shape); i >= 0 {
-		return r.slots[i].graph.Load()
-	}
-	return nil
 }
 
 // runWithoutOwnGraph runs a pass that has no bucket in the set, or whose bucket is not warm.
@@ -97,7 +96,7 @@ func (c *Cache[In, Out]) runWarm(ctx context.Context, g *graph[In, Out], in In, 
 		step.buckets = append(step.buckets, g.bucket)
 		return g.run(ctx, in)
 	}
-	if c.OnTimed == nil || g.instant.Load() {
+	if c.OnTimed == nil {
 		return g.run(ctx, in)
 	}
 

@@ -13,6 +13,10 @@ import (
 // [Cache.Run] stops timing it.
 const shortestPass = 20 * time.Microsecond
 
+// shortestStep is the least time of a whole step that is worth recording. No model runs in less, and
+// recording it would cost about a tenth as much again.
+const shortestStep = 5 * time.Microsecond
+
 // Step is one step of an engine: the forward passes that it runs for one decision of its scheduler.
 // It belongs to one goroutine.
 //
@@ -24,12 +28,16 @@ type Step[In, Out any] struct {
 	work    work
 	buckets []bucketing.Shape // of the passes that ran in a warm graph
 	failed  bool
+	// usual is room for the buckets of most steps, a decode and a prefill, and saves an allocation.
+	usual [2]bucketing.Shape
 }
 
 // BeginStep starts the clock of a step. Call it once there is work, so that no idle time is counted,
 // and call [Step.End] exactly once.
 func (c *Cache[In, Out]) BeginStep() *Step[In, Out] {
-	return &Step[In, Out]{cache: c, work: c.activity.begin()}
+	step := &Step[In, Out]{cache: c, work: c.activity.begin()}
+	step.buckets = step.usual[:0]
+	return step
 }
 
 // Run runs one forward pass of the step, as [Cache.Run] does.
@@ -45,7 +53,8 @@ func (s *Step[In, Out]) Run(ctx context.Context, shape bucketing.Shape, in In) (
 func (s *Step[In, Out]) End() {
 	// A compile or a pass without a graph is work of its own, so the step was not alone then.
 	took, alone := s.work.end()
-	if alone && !s.failed && len(s.buckets) > 0 && s.cache.OnTimed != nil {
+	telling := alone && !s.failed && len(s.buckets) > 0 && took >= shortestStep
+	if telling && s.cache.OnTimed != nil {
 		s.cache.OnTimed(s.buckets, took)
 	}
 }
@@ -62,18 +71,21 @@ type work struct {
 	number   int64 // in the order of beginning
 	// beganAlone means that all earlier work had ended.
 	beganAlone bool
-	started    time.Time
+	started    time.Duration // since epoch
 }
+
+// epoch lets the monotonic clock be read alone, which takes half the time of [time.Now].
+var epoch = time.Now()
 
 func (a *activity) begin() work {
 	ended := a.ended.Load()
 	number := a.begun.Add(1)
-	return work{activity: a, number: number, beganAlone: ended == number-1, started: time.Now()}
+	return work{activity: a, number: number, beganAlone: ended == number-1, started: time.Since(epoch)}
 }
 
 // end returns the time that the work took, and whether no other work overlapped it.
 func (w work) end() (took time.Duration, alone bool) {
-	took = time.Since(w.started)
+	took = time.Since(epoch) - w.started
 	alone = w.beganAlone && w.activity.begun.Load() == w.number
 	w.activity.ended.Add(1)
 	return took, alone

@@ -69,7 +69,7 @@ func TestReadyAtCoverAnswersAlikeWhileACompileIsStuck(t *testing.T) {
 func TestARecordingHoldsTheTimesOfStepsAndOfTheWarmup(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "usage.csv")
 	r := start(t, configFor("BUCKETWARM_RECORD="+path))
-	r.post(`{"prompt": "a", "max_tokens": 10}`)
+	r.post(fmt.Sprintf(`{"prompt": %q, "max_tokens": 10}`, strings.Repeat("a", small.MaxNumBatchedTokens)))
 	r.shutdown()
 	if err := r.wait(); err != nil {
 		t.Fatal(err)
