@@ -111,6 +111,11 @@ func (f File) validate() error {
 			}
 		}
 	}
+	for _, entry := range f.Variables {
+		if err := validateListVariable(entry); err != nil {
+			return fmt.Errorf("variables: %w", err)
+		}
+	}
 	if f.Criteria.Cost != nil {
 		if _, err := encodeCost(f.Criteria.Cost); err != nil {
 			return fmt.Errorf("cost: %w", err)

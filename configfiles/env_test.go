@@ -142,3 +142,11 @@ func TestExponentialBucketingBeatsTheStrategy(t *testing.T) {
 		equal(t, env.Ignored(nil) == nil, want == bucketing.Linear)
 	}
 }
+
+func TestAFileCarriesTheVariablesOfItsEstimate(t *testing.T) {
+	equal(t, parsed(t, "VLLM_SKIP_WARMUP=1").ListVariables(), nil)
+	env := parsed(t, "VLLM_PROMPT_SEQ_BUCKET_MIN=0 VLLM_EXPONENTIAL_BUCKETING=no VLLM_DECODE_SEQ_BUCKET_MAX=4")
+	equal(t, env.ListVariables(), []string{"VLLM_BUCKETING_STRATEGY=lin", "VLLM_PROMPT_QUERY_BUCKET_MIN=0"})
+	equal(t, parsed(t, strings.Join(env.ListVariables(), " ")).Defaults, env.Defaults)
+	roundTrip(t, t.TempDir(), File{Buckets: bucketing.Set{decode(1, 1)}, Variables: env.ListVariables()})
+}

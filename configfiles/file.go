@@ -47,6 +47,8 @@ type File struct {
 	ForSafety bucketing.Set
 	// Criteria are the cost and the bound that the buckets were chosen by. A zero field is unknown.
 	Criteria bucketing.Criteria
+	// Variables are the [Env.ListVariables] that the own list was estimated under, for [ParseEnv].
+	Variables []string
 	// Warnings say what the reader left out, for the caller to log. They are not saved.
 	Warnings []string
 }

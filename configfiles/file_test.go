@@ -198,6 +198,7 @@ func TestNothingIsMisread(t *testing.T) {
 		{".yaml", "model: [a]", ":1: model must be a single value"},
 		{".yaml", "version:", ":1: version is empty"},
 		{".yaml", "max_slowdown: 0.5", ":1: max_slowdown: 0.5 is not 1 or more"},
+		{".yaml", "variables: [PATH=/bin]", `:1: variables: "PATH=/bin" is not NAME=value for the strategy`},
 		{".yaml", "cost: {name: x}", ":1: cost lacks step_ms"},
 		{".yaml", "limits: {graph_mode: all}", `:1: limits: unknown graph_mode "all"`},
 		{".yaml", "own_list:\n  decode:\n  - (1, 2, 3)", ":3: decode: query length 2 in decode"},

@@ -196,12 +196,14 @@ func (m *originMix) add(name string, origin Origin) error {
 }
 
 // Unite returns a file with the buckets of all the inputs, and refuses origins that disagree. It keeps
-// ranges and criteria if all inputs that have them have the same, and the mark of a plan if all have it.
+// ranges and criteria if all inputs that have them have the same, and the variables and the mark of a
+// plan if all have them.
 func Unite(inputs ...Input[File]) (File, error) {
 	union := File{Planned: len(inputs) > 0}
 	var origins originMix
 	var all, wanted []bucketing.Shape
 	var criteria []bucketing.Criteria
+	var variables [][]string
 	ranges := map[bucketing.Ranges]bool{}
 	for _, input := range inputs {
 		file := input.Value
@@ -212,6 +214,7 @@ func Unite(inputs ...Input[File]) (File, error) {
 		wanted = append(wanted, file.Buckets.Without(file.ForSafety)...)
 		union.Planned = union.Planned && file.Planned
 		union.Warnings = append(union.Warnings, file.Warnings...)
+		variables = append(variables, file.Variables)
 		if file.Ranges != nil {
 			union.Ranges = file.Ranges
 			ranges[*file.Ranges] = true
@@ -229,6 +232,10 @@ func Unite(inputs ...Input[File]) (File, error) {
 	} else if len(criteria) > 1 {
 		union.Warnings = append(union.Warnings, "the inputs were made with unlike costs or bounds, so the union "+
 			"has none: give check the one to judge it by")
+	}
+	variables = slices.CompactFunc(variables, slices.Equal)
+	if len(variables) == 1 {
+		union.Variables = variables[0]
 	}
 	union.Origin = origins.united()
 	union.Buckets = bucketing.NewSet(all...)

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/internal/files/table"
 )
 
 // phaseVariables are VLLM_<phase>_{BS,SEQ,QUERY,CTX,BLOCK}_BUCKET_{MIN,STEP,MAX}.
@@ -78,6 +80,32 @@ func (v *variables) override(d *bucketing.Defaults) []override {
 		overrides = append(overrides, o)
 	}
 	return overrides
+}
+
+// ListVariables gives the strategy and the range overrides of e, which shape an estimated own list, as
+// sorted NAME=value. It is nil if there are none.
+func (e Env) ListVariables() []string {
+	var entries []string
+	if e.Defaults.Strategy != "" {
+		entries = append(entries, "VLLM_BUCKETING_STRATEGY="+string(e.Defaults.Strategy))
+	}
+	for _, r := range new(variables).rangeValues(&e.Defaults) {
+		if r.target != nil && *r.target != nil {
+			entries = append(entries, r.name+"="+strconv.Itoa(**r.target))
+			*r.target = nil // An older name for the same value is left out.
+		}
+	}
+	slices.Sort(entries)
+	return entries
+}
+
+// validateListVariable refuses a NAME=value that [Env.ListVariables] could not have given.
+func validateListVariable(entry string) error {
+	env, err := ParseEnv([]string{entry})
+	if err == nil && env.ListVariables() == nil {
+		return fmt.Errorf("%s is not NAME=value for the strategy or a range", table.Quote(entry))
+	}
+	return err
 }
 
 // Buckets returns the buckets that file stands for: those that it lists, or else its ranges with

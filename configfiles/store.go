@@ -27,6 +27,8 @@ type Store struct {
 	CompleteFor func(bucketing.Set, bucketing.Criteria) (bucketing.Set, error)
 	// Criteria are saved with the buckets, where the file states none of its own.
 	Criteria bucketing.Criteria
+	// Variables are saved as [File.Variables].
+	Variables []string
 
 	lastWanted, lastSafe bucketing.Set
 	lastCriteria         bucketing.Criteria
@@ -168,13 +170,15 @@ func (s *Store) grow(used bucketing.Set) (File, error) {
 		Buckets:   kept.Union(safe),
 		ForSafety: safe.Without(wanted),
 		Criteria:  criteria,
+		Variables: s.Variables,
 	}, err
 }
 
 // sameCalibration reports whether [Store.grow] changed nothing in old.
 func (f File) sameCalibration(old File) bool {
 	return !old.FromRanges && f.Equal(old.Origin) && sameCriteria(f.Criteria, old.Criteria) &&
-		slices.Equal(f.Buckets, old.Buckets) && slices.Equal(f.ForSafety, old.ForSafety)
+		slices.Equal(f.Buckets, old.Buckets) && slices.Equal(f.ForSafety, old.ForSafety) &&
+		slices.Equal(f.Variables, old.Variables)
 }
 
 func (s *Store) complete(wanted bucketing.Set, criteria bucketing.Criteria) (bucketing.Set, error) {

@@ -18,13 +18,14 @@ import (
 // comes first, and the long lists that only programs read come last.
 type bucketDocument struct {
 	originKeys  `yaml:",inline"`
-	Planned     yamlSwitch    `yaml:"planned,omitempty"`
-	MaxSlowdown slowdownBound `yaml:"max_slowdown,omitempty"`
-	Ranges      rangeKeys     `yaml:"bucket_cfg,omitempty"`
-	Buckets     bucketLists   `yaml:"buckets,omitempty"`
-	ForSafety   bucketLists   `yaml:"added_for_safety,omitempty,flow"`
-	Cost        *costSection  `yaml:"cost,omitempty"`
-	OwnList     ownList       `yaml:"own_list,omitempty"`
+	Planned     yamlSwitch                  `yaml:"planned,omitempty"`
+	MaxSlowdown slowdownBound               `yaml:"max_slowdown,omitempty"`
+	Variables   yamlfile.List[listVariable] `yaml:"variables,omitempty"`
+	Ranges      rangeKeys                   `yaml:"bucket_cfg,omitempty"`
+	Buckets     bucketLists                 `yaml:"buckets,omitempty"`
+	ForSafety   bucketLists                 `yaml:"added_for_safety,omitempty,flow"`
+	Cost        *costSection                `yaml:"cost,omitempty"`
+	OwnList     ownList                     `yaml:"own_list,omitempty"`
 	tableKeys   `yaml:",inline"`
 	Checksum    yamlfile.Text `yaml:"checksum,omitempty"`
 }
@@ -38,6 +39,9 @@ func documentOf(file File) bucketDocument {
 		Ranges:      rangeKeysOf(file.Ranges),
 		ForSafety:   bucketLists{bucketing.NewSet(file.ForSafety...)},
 		OwnList:     ownListOf(file.Origin),
+	}
+	for _, entry := range file.Variables {
+		document.Variables = append(document.Variables, listVariable(entry))
 	}
 	if file.Criteria.Cost != nil {
 		document.Cost = &costSection{costKeysOf(file.Criteria.Cost)}
@@ -55,6 +59,9 @@ func (d bucketDocument) file() File {
 		Criteria:  bucketing.Criteria{MaxSlowdown: float64(d.MaxSlowdown)},
 	}
 	file.OwnList, file.Warnings = d.OwnList.under(file.Origin)
+	for _, entry := range d.Variables {
+		file.Variables = append(file.Variables, string(entry))
+	}
 	if d.Cost != nil {
 		file.Criteria.Cost = d.Cost.model(file.Limits.BlockSize)
 	}
@@ -147,6 +154,14 @@ func (k limitKeys) MarshalYAML() (any, error) {
 		node.Content = append(node.Content, yamlfile.Plain(graphModeKey), yamlfile.Plain(string(k.Limits.GraphMode)))
 	}
 	return node, nil
+}
+
+// listVariable is one of [File.Variables].
+type listVariable string
+
+func (v *listVariable) UnmarshalYAML(node *yaml.Node) error {
+	*v = listVariable(node.Value)
+	return yamlfile.Blame(node, validateListVariable(node.Value))
 }
 
 type yamlSwitch bool

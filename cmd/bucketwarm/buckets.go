@@ -63,5 +63,10 @@ func defaultBuckets(origin configfiles.Origin, strategy bucketing.Strategy) (con
 	}
 	origin.Limits = rules.Limits()
 	origin.EngineVersion = cmp.Or(bucketing.TraitsOf(rules).Estimate, origin.EngineVersion)
-	return configfiles.File{Origin: origin, Buckets: rules.Default(), Warnings: env.Ignored(nil)}, nil
+	return configfiles.File{
+		Origin:    origin,
+		Buckets:   rules.Default(),
+		Variables: env.ListVariables(),
+		Warnings:  env.Ignored(nil),
+	}, nil
 }
