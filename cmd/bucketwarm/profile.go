@@ -1,48 +1,25 @@
 package main
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
-	"net/url"
 	"os"
-	"path/filepath"
-	"slices"
 
-	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/configfiles"
-	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
 	"github.com/bucketwarm/bucketwarm/internal/progress"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/profile"
-	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
 )
 
 type profileOptions struct {
-	sweep   profile.Sweep
-	rounds  profile.Rounds
-	decoder decoder.Options
-	client  loadgen.Config
-	buckets string
+	profile.Options
+	sweep profile.Sweep
 }
 
-// profileTarget is what a sweep measures. It is open until close is called.
-type profileTarget struct {
-	probe  profile.Probe
-	limits bucketing.Limits
-	grid   bucketing.Set
-	group  fit.Group
-	close  func() error
-}
-
+// profileResult is what profile prints.
 type profileResult struct {
 	Path  string    `json:"path"`
 	Group fit.Group `json:"group"`
@@ -50,7 +27,8 @@ type profileResult struct {
 }
 
 func newProfileCommand() *cobra.Command {
-	o := profileOptions{rounds: profile.Rounds{Warmup: 2, Measured: 5}}
+	var o profileOptions
+	o.Rounds = profile.Rounds{Warmup: 2, Measured: 5}
 	cmd := &cobra.Command{
 		Use:   "profile [--device NAME | --url URL] -o FILE",
 		Short: "Measure step time, compile time and graph memory over a sweep of shapes",
@@ -64,15 +42,17 @@ from OPENAI_API_KEY. The table is saved after each shape, and the same command r
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&o.sweep.Path, "output", "o", "", "CSV `FILE` to add the measurements to")
-	flags.StringVar(&o.buckets, "buckets", "", "measure the buckets in `FILE` (default: a grid over the limits)")
-	flags.Var((*count)(&o.rounds.Warmup), "warmup-rounds", "runs of each shape that are not counted")
-	flags.Var((*count)(&o.rounds.Measured), "rounds", "runs of each shape to take the median of, at least")
-	flags.StringVar(&o.client.URL, "url", "", "`URL` of a server to measure from outside")
-	flags.BoolVar(&o.client.Text, "text-prompts", false, "send text to a server that takes no token ids")
-	flags.StringVar(&o.sweep.Group.Device, "hardware", "", "`NAME` of the device in the table (default: the backend, or the server's address)")
+	flags.StringVar(&o.BucketPath, "buckets", "", "measure the buckets in `FILE` (default: a grid over the limits)")
+	flags.Var((*count)(&o.Rounds.Warmup), "warmup-rounds", "runs of each shape that are not counted")
+	flags.Var((*count)(&o.Rounds.Measured), "rounds", "runs of each shape to take the median of, at least")
+	flags.StringVar(&o.Server.URL, "url", "", "`URL` of a server to measure from outside")
+	flags.BoolVar(&o.Server.Text, "text-prompts", false, "send text to a server that takes no token ids")
+	flags.StringVar(&o.sweep.Group.Device, "hardware", "",
+		"`NAME` of the device in the table (default: the backend, or the server's address)")
 	flags.Var((*count)(&o.sweep.Group.TensorParallel), "tensor-parallel", "the server's degree, for the table")
-	addDecoderFlags(cmd, &o.decoder)
+	addDecoderFlags(cmd, &o.Decoder)
 	flags.Lookup("model").Usage += "; with --url, the name of a served model"
+	addForceFlag(cmd, &o.sweep.Force)
 	addJSONFlag(cmd)
 	cobra.CheckErr(cmd.MarkFlagRequired("output"))
 	for _, local := range []string{"device", "pjrt-plugin", "memory-limit"} {
@@ -82,88 +62,39 @@ from OPENAI_API_KEY. The table is saved after each shape, and the same command r
 }
 
 func (o *profileOptions) run(cmd *cobra.Command) (err error) {
-	if o.rounds.Measured == 0 {
-		return errors.New("--rounds must be 1 or more")
+	// An unset variable in --url "$URL" must not measure this machine under the server's name.
+	if cmd.Flags().Changed("url") && o.Server.URL == "" {
+		return errors.New("--url is empty")
+	}
+	if err := checkOutput(cmd, o.sweep.Path); err != nil {
+		return err
+	}
+	if err := o.sweep.Check(); err != nil {
+		return err
+	}
+	o.Server.APIKey = os.Getenv("OPENAI_API_KEY")
+	o.Env, err = configfiles.ReadEnv()
+	if err != nil {
+		return err
 	}
 	ctx, stop := untilSignal(cmd.Context())
 	defer stop()
-	var file configfiles.File
-	if o.buckets != "" {
-		if file, err = configfiles.ReadFile(o.buckets); err != nil {
-			return err
-		}
-	}
-	open := o.openBackend
-	if cmd.Flags().Changed("url") {
-		open = o.openServer
-	}
-	target, err := open(ctx, file.Limits)
+	target, err := profile.Open(ctx, o.Options)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, target.close()) }()
+	defer func() { err = errors.Join(err, target.Close()) }()
 
-	sweep := o.sweep
-	sweep.Group.Model, sweep.Group.Device = target.group.Model, cmp.Or(sweep.Group.Device, target.group.Device)
-	sweep.BlockSize, sweep.Shapes = target.limits.BlockSize, target.grid
-	if o.buckets != "" {
-		if sweep.Shapes, err = bucketsUnder(file, target.limits); err != nil {
-			return err
-		}
-	}
+	sweep := target.Sweep(o.sweep)
 	sweep.OnShape = profileProgress(cmd, len(sweep.Shapes))
-	summary, err := sweep.Run(ctx, target.probe)
-	if err != nil && summary.Measured+summary.Resumed > 0 {
-		return fmt.Errorf("%w; %s has the shapes so far, and the same command resumes", err, sweep.Path)
-	} else if err != nil {
+	summary, err := sweep.Run(ctx, target.Meter)
+	if err != nil {
 		return err
-	} else if summary.Measured+summary.Resumed == 0 {
-		return errors.New("no shape could be measured; the log says why")
 	}
-	return printResult(cmd, profileResult{sweep.Path, sweep.Group, summary}, func(w io.Writer) {
+	return printResult(cmd, profileResult{Path: sweep.Path, Group: sweep.Group, Summary: summary}, func(w io.Writer) {
 		fmt.Fprintf(w, "%v: %d shapes measured, %d already in %s, %d out of memory, %d skipped\n",
 			sweep.Group, summary.Measured, summary.Resumed, sweep.Path, summary.OutOfMemory, summary.Skipped)
 	})
-}
-
-func (o *profileOptions) openBackend(_ context.Context, _ bucketing.Limits) (profileTarget, error) {
-	env, err := configfiles.ReadEnv()
-	if err != nil {
-		return profileTarget{}, err
-	}
-	// The limits are those that serve would settle on, with the same flags and bucket file.
-	env.Calibrate, env.RecordPath, env.BucketPath = false, "", o.buckets
-	unstarted, err := server.New(server.Config{Env: env, Decoder: o.decoder, Log: zerolog.Nop()})
-	if err != nil {
-		return profileTarget{}, err
-	}
-	options, limits := o.decoder, unstarted.Rules().Limits()
-	options.Limits, options.Plugin = limits, cmp.Or(options.Plugin, env.PJRTPlugin)
-	backend, err := decoder.Open(options)
-	if err != nil {
-		return profileTarget{}, err
-	}
-	fill := func(shape bucketing.Shape) decoder.Batch { return decoder.Fill(shape, limits) }
-	group := fit.Group{Model: filepath.Base(cmp.Or(options.Model, builtin.Name)), Device: backend.Info().Name}
-	return profileTarget{profile.Backend(backend, fill, o.rounds), limits, profile.Grid(limits), group, backend.Close}, nil
-}
-
-func (o *profileOptions) openServer(ctx context.Context, fileLimits bucketing.Limits) (profileTarget, error) {
-	config := o.client
-	// A fresh seed keeps an earlier run's prompts, which the server may have cached, from coming again.
-	config.Model, config.APIKey, config.Seed = o.decoder.Model, os.Getenv("OPENAI_API_KEY"), rand.Uint64()
-	client, err := loadgen.Connect(ctx, config)
-	if err != nil {
-		return profileTarget{}, err
-	}
-	limits := profile.ServerLimits(o.decoder.Limits.Or(fileLimits), client.MaxModelLen)
-	address, err := url.Parse(config.URL)
-	if err = errors.Join(err, limits.Validate()); err != nil {
-		return profileTarget{}, err
-	}
-	grid := slices.DeleteFunc(profile.Grid(limits), func(shape bucketing.Shape) bool { return !profile.Outside(shape) })
-	group := fit.Group{Model: client.Model, Device: address.Host}
-	return profileTarget{profile.Server(client.Run, limits, o.rounds), limits, grid, group, func() error { client.Close(); return nil }}, nil
 }
 
 // profileProgress draws a bar on a terminal, and logs each shape elsewhere.
@@ -173,10 +104,10 @@ func profileProgress(cmd *cobra.Command, total int) func(int, fit.Measurement, e
 	if isTerminal(cmd.ErrOrStderr()) {
 		bar = progress.New(cmd.ErrOrStderr(), "profile")
 	}
-	return func(done int, m fit.Measurement, skipped error) {
-		if skipped != nil {
+	return func(done int, m fit.Measurement, unmeasured error) {
+		if unmeasured != nil {
 			bar.Clear()
-			log.Warn().Msgf("[%d/%d] %v: %v", done, total, m.Shape, skipped)
+			log.Warn().Msgf("[%d/%d] %v: %v", done, total, m.Shape, unmeasured)
 		} else if bar == nil {
 			log.Info().Msgf("[%d/%d] %v: %.3f ms a step", done, total, m.Shape, m.StepMillis)
 		}

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"path/filepath"
@@ -17,13 +16,19 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
-func TestProfileMeasuresAServerFromOutside(t *testing.T) {
+// serveInProcess starts a small built-in server for the length of the test, and returns its URL.
+func serveInProcess(t *testing.T) string {
 	env, err := configfiles.ParseEnv(nil)
 	if err != nil {
 		t.Fatal(err)
 	}
 	limits := bucketing.Limits{MaxNumSeqs: 2, MaxNumBatchedTokens: 256, MaxModelLen: 256, KVBlocks: 16}
-	s, err := server.New(server.Config{Env: env, Decoder: decoder.Options{Limits: limits}, MaxQueue: server.DefaultMaxQueue, Log: zerolog.Nop()})
+	s, err := server.New(server.Config{
+		Env:      env,
+		Decoder:  decoder.Options{Limits: limits},
+		MaxQueue: server.DefaultMaxQueue,
+		Log:      zerolog.Nop(),
+	})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -31,32 +36,34 @@ func TestProfileMeasuresAServerFromOutside(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	ctx, stop := context.WithCancel(t.Context())
 	served := make(chan error, 1)
-	go func() { served <- s.Serve(ctx, listener) }()
+	go func() { served <- s.Serve(t.Context(), listener) }()
 	select {
 	case <-s.Warm():
-		defer func() {
-			stop()
-			if err := <-served; err != nil {
-				t.Error(err)
-			}
-		}()
 	case err := <-served:
-		stop()
 		t.Fatal(err)
 	}
+	t.Cleanup(func() {
+		if err := <-served; err != nil {
+			t.Error(err)
+		}
+	})
+	return fmt.Sprint("http://", listener.Addr())
+}
 
+func TestProfileMeasuresAServerFromOutside(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "steps.csv")
 	var output strings.Builder
-	args := []string{"profile", "--url", fmt.Sprint("http://", listener.Addr()), "--hardware", "here", "--max-num-seqs", "1", "-o", path}
-	if code := execute(t.Context(), args, &output, &output); code != 0 {
+	args := []string{"profile", "--url", serveInProcess(t), "--hardware", "here", "--max-num-seqs", "1", "-o", path}
+	code := execute(t.Context(), args, &output, &output)
+	if code != 0 {
 		t.Fatalf("exit code %d: %s", code, &output)
 	}
 	rows, err := fit.ReadFile(path)
 	var shapes bucketing.Set
 	for _, m := range rows {
-		if shapes = append(shapes, m.Shape); m.StepMillis <= 0 || m.CompileSeconds != 0 || m.Group != (fit.Group{Model: "builtin", Device: "here"}) {
+		shapes = append(shapes, m.Shape)
+		if m.StepMillis <= 0 || m.CompileSeconds != 0 || m.Group != (fit.Group{Model: "builtin", Device: "here"}) {
 			t.Errorf("measured %+v", m)
 		}
 	}

@@ -8,18 +8,19 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/regress"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
-// A step that is quick gets more rounds, until they have taken minTiming together: a few would
-// mostly measure the machine's jitter.
-const minTiming = 50 * time.Millisecond
+// A few rounds of a quick step would mostly measure the machine's jitter. So it gets more, until
+// they have taken minTiming together or there are maxRounds of them.
+const (
+	minTiming = 50 * time.Millisecond
+	maxRounds = 200
+)
 
-// maxRounds bounds those extra rounds.
-const maxRounds = 200
-
-// Backend compiles each shape as a bucket, and times it on the input that fill makes for it.
-func Backend[In, Out any](backend device.Backend[In, Out], fill func(bucketing.Shape) In, rounds Rounds) Probe {
+// backendMeter compiles each shape as a bucket, and times it on the input that fill makes for it.
+func backendMeter[In, Out any](backend device.Backend[In, Out], fill func(bucketing.Shape) In, rounds Rounds) Meter {
 	return func(ctx context.Context, shape bucketing.Shape) (m fit.Measurement, err error) {
 		start := time.Now()
 		graph, err := backend.Compile(ctx, shape)
@@ -27,24 +28,44 @@ func Backend[In, Out any](backend device.Backend[In, Out], fill func(bucketing.S
 			return m, err
 		}
 		defer func() { err = errors.Join(err, graph.Free()) }()
+
+		// As in warmup, the time to compile includes one run on nothing but padding.
 		var padding In
-		if _, err := graph.Run(ctx, padding); err != nil { // as warmup does
+		if _, err := graph.Run(ctx, padding); err != nil {
 			return m, err
 		}
-		compile := time.Since(start)
+		m.CompileSeconds = time.Since(start).Seconds()
 
-		var millis []float64
-		var spent time.Duration
-		in := fill(shape)
-		for round := -rounds.Warmup; round < rounds.Measured || spent < minTiming && round < maxRounds; round++ {
-			start := time.Now()
-			if _, err := graph.Run(ctx, in); err != nil {
-				return m, err
-			}
-			if took := time.Since(start); round >= 0 {
-				millis, spent = append(millis, results.Millis(took)), spent+took
-			}
+		input := fill(shape)
+		millis, err := timeRounds(rounds, func() error {
+			_, err := graph.Run(ctx, input)
+			return err
+		})
+		if err != nil {
+			return fit.Measurement{}, err
 		}
-		return fit.Measurement{StepMillis: fit.Median(millis), CompileSeconds: compile.Seconds(), GraphBytes: graph.Bytes()}, nil
+		m.StepMillis = regress.Median(millis)
+		m.GraphBytes = graph.Bytes()
+		return m, nil
 	}
+}
+
+// timeRounds returns the time of each measured round of run.
+func timeRounds(rounds Rounds, run func() error) (millis []float64, err error) {
+	for range rounds.Warmup {
+		if err := run(); err != nil {
+			return nil, err
+		}
+	}
+	var spent time.Duration
+	for len(millis) < rounds.Measured || (spent < minTiming && len(millis) < maxRounds) {
+		start := time.Now()
+		if err := run(); err != nil {
+			return nil, err
+		}
+		took := time.Since(start)
+		millis = append(millis, results.Millis(took))
+		spent += took
+	}
+	return millis, nil
 }

@@ -1,4 +1,7 @@
 // Package profile measures what forward passes of different shapes cost, for package fit to model.
+//
+// A [Target] is what is measured: a backend of the built-in engine, or a server from outside. A
+// [Sweep] measures a set of shapes on it, and adds them to a table that a later sweep can resume.
 package profile
 
 import (
@@ -6,34 +9,35 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
-	"github.com/bucketwarm/bucketwarm/internal/files/table"
+	"github.com/bucketwarm/bucketwarm/internal/files/guard"
 	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 )
 
-// Probe measures one shape, and sets only the measured values of its result. If its error wraps
+// Meter measures one shape, and sets only the measured values of its result. If its error wraps
 // [device.ErrOutOfMemory] or errSkipped, the sweep goes on.
-type Probe func(context.Context, bucketing.Shape) (fit.Measurement, error)
+type Meter func(context.Context, bucketing.Shape) (fit.Measurement, error)
 
 var errSkipped = errors.New("cannot be measured")
 
-// Rounds says how often a probe runs each shape.
+// Rounds says how often a meter runs each shape.
 type Rounds struct{ Warmup, Measured int }
 
 // Sweep measures shapes into a table.
 type Sweep struct {
 	// Path is the table. Its rows stay, whichever group they are of.
-	Path      string
+	Path string
+	// Force replaces a file at Path that is not such a table.
+	Force     bool
 	Group     fit.Group
 	BlockSize int
 	Shapes    bucketing.Set
-	// OnShape, if set, is told as each of Shapes is dealt with. Its error says why one was skipped.
-	OnShape func(done int, m fit.Measurement, skipped error)
+	// OnShape, if set, is told as each of Shapes is dealt with. Its error says why one has no time.
+	OnShape func(done int, m fit.Measurement, unmeasured error)
 }
 
 // Summary counts each of a sweep's shapes once.
@@ -42,79 +46,108 @@ type Summary struct {
 	// Resumed shapes were in the table already.
 	Resumed     int `json:"resumed"`
 	OutOfMemory int `json:"out_of_memory"`
-	// Skipped shapes are larger than one that ran out of memory, or out of the probe's reach.
+	// Skipped shapes are larger than one that ran out of memory, or out of the meter's reach.
 	Skipped int `json:"skipped"`
 }
 
-// Run measures the shapes that the table lacks, and saves it after each.
-func (s Sweep) Run(ctx context.Context, probe Probe) (summary Summary, err error) {
-	known, err := readTable(s.Path)
-	if err = errors.Join(err, atomicfile.CheckWritable(s.Path)); err != nil {
+// Check reports now whether the table may be written, before a model is loaded in vain.
+func (s Sweep) Check() error { return guard.Measurements.Check(s.Path, s.Force) }
+
+// Run measures the shapes that the table lacks, and saves it after each. It is an error if no shape
+// could be measured.
+func (s Sweep) Run(ctx context.Context, meter Meter) (Summary, error) {
+	summary, err := s.measureAll(ctx, meter)
+	inTable := summary.Measured + summary.Resumed
+	switch {
+	case err != nil && inTable > 0:
+		return summary, fmt.Errorf("%w; %s has the shapes so far, and the same command resumes", err, s.Path)
+	case err == nil && inTable == 0:
+		return summary, errors.New("no shape could be measured; the log says why")
+	}
+	return summary, err
+}
+
+func (s Sweep) measureAll(ctx context.Context, meter Meter) (Summary, error) {
+	var summary Summary
+	if err := s.Check(); err != nil {
 		return summary, err
 	}
-	known = slices.DeleteFunc(known, func(m fit.Measurement) bool { return m.Group != s.Group || m.BlockSize != s.BlockSize })
+	known, err := s.readTable()
+	if err != nil {
+		return summary, err
+	}
+	known = slices.DeleteFunc(known, func(m fit.Measurement) bool {
+		return m.Group != s.Group || m.BlockSize != s.BlockSize
+	})
+
 	// A set is sorted, so every shape comes after those that fit in it.
 	for i, shape := range s.Shapes {
 		if slices.ContainsFunc(known, func(m fit.Measurement) bool { return m.Shape == shape }) {
 			summary.Resumed++
 			continue
 		}
-		m, err := measure(ctx, probe, shape, known)
-		m.Group, m.Shape, m.BlockSize = s.Group, shape, s.BlockSize
+		m, unmeasured := s.measure(ctx, meter, shape, known)
 		switch {
 		case ctx.Err() != nil:
 			return summary, ctx.Err()
-		case err == nil:
+		case unmeasured == nil:
 			summary.Measured++
-		case errors.Is(err, device.ErrOutOfMemory):
+		case m.OutOfMemory:
 			summary.OutOfMemory++
-			m.OutOfMemory = true
-		case errors.Is(err, errSkipped):
+		case errors.Is(unmeasured, errSkipped):
 			summary.Skipped++
 		default:
-			return summary, fmt.Errorf("measure %v: %w", shape, err)
+			return summary, fmt.Errorf("measure %v: %w", shape, unmeasured)
 		}
-		if !errors.Is(err, errSkipped) {
+		if unmeasured == nil || m.OutOfMemory {
 			known = append(known, m)
-			if err := appendRow(ctx, s.Path, m); err != nil {
+			if err := s.addRow(ctx, m); err != nil {
 				return summary, err
 			}
 		}
 		if s.OnShape != nil {
-			s.OnShape(i+1, m, err)
+			s.OnShape(i+1, m, unmeasured)
 		}
 	}
 	return summary, nil
 }
 
-func measure(ctx context.Context, probe Probe, shape bucketing.Shape, known []fit.Measurement) (fit.Measurement, error) {
-	for _, m := range known {
-		if m.OutOfMemory && m.Shape.Fits(shape) {
-			return fit.Measurement{}, fmt.Errorf("%w: the smaller %v ran out of memory", errSkipped, m.Shape)
-		}
+// measure returns the row for shape, even with an error. It does not try a shape that is larger
+// than one which is known to run out of memory.
+func (s Sweep) measure(
+	ctx context.Context, meter Meter, shape bucketing.Shape, known []fit.Measurement,
+) (m fit.Measurement, err error) {
+	smaller := slices.IndexFunc(known, func(m fit.Measurement) bool { return m.OutOfMemory && m.Shape.Fits(shape) })
+	if smaller >= 0 {
+		err = fmt.Errorf("%w: the smaller %v ran out of memory", errSkipped, known[smaller].Shape)
+	} else {
+		m, err = meter(ctx, shape)
 	}
-	return probe(ctx, shape)
+	m.Group = s.Group
+	m.Shape = shape
+	m.BlockSize = s.BlockSize
+	m.OutOfMemory = errors.Is(err, device.ErrOutOfMemory)
+	return m, err
 }
 
-func readTable(path string) ([]fit.Measurement, error) {
-	// Package fit also reads others' tables, which would lose columns if they were written back.
-	rows, err := table.Open(path, table.Options{Headers: []table.Header{{Required: []string{"phase"}}}, AllowUnknown: true})
-	if errors.Is(err, fs.ErrNotExist) {
+// readTable returns the rows that stay in the table. With Force, a file of another kind has none.
+func (s Sweep) readTable() ([]fit.Measurement, error) {
+	if atomicfile.IsStream(s.Path) || atomicfile.IsBlank(s.Path) {
 		return nil, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("%w; only a table that profile wrote can be added to, so name another file", err)
 	}
-	measurements, err := fit.ReadFile(path)
-	return measurements, errors.Join(err, rows.Close())
+	if s.Force && guard.Measurements.Check(s.Path, false) != nil {
+		return nil, nil
+	}
+	return fit.ReadFile(s.Path)
 }
 
-// appendRow reads the table afresh, so that sweeps of several devices can share it.
-func appendRow(ctx context.Context, path string, m fit.Measurement) error {
-	return atomicfile.Locked(ctx, path, func() error {
-		all, err := readTable(path)
+// addRow reads the table afresh under its lock, so that sweeps of several devices can share it.
+func (s Sweep) addRow(ctx context.Context, m fit.Measurement) error {
+	return guard.Measurements.Write(ctx, s.Path, s.Force, func(w io.Writer) error {
+		rows, err := s.readTable()
 		if err != nil {
 			return err
 		}
-		return atomicfile.WriteFunc(path, func(w io.Writer) error { return fit.Write(w, append(all, m)) })
+		return fit.Write(w, append(rows, m))
 	})
 }
