@@ -42,7 +42,7 @@ func newRunCommand() *cobra.Command {
   BUCKETWARM_RECORD=FILE           record usage in production, fully warmed
 
 With none of them, the engine gets its arguments and environment untouched. Its output is passed
-on, signals reach its process group, and the exit code is the engine's.`,
+on, signals reach it as they would without bucketwarm, and the exit code is the engine's.`,
 		Example: `  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run -- vllm serve MODEL
   VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run --strict --admin-addr :9090 -- vllm serve MODEL`,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -51,6 +51,11 @@ on, signals reach its process group, and the exit code is the engine's.`,
 			}
 			if options.Grace <= 0 {
 				return errors.New("--grace must be more than 0")
+			}
+			var err error
+			options.Env, err = configfiles.ReadEnv()
+			if err != nil {
+				return err
 			}
 			options.Command = cmdline.Command{Args: args, Env: os.Environ()}
 			return runEngine(cmd, options, adminAddr)
@@ -65,43 +70,61 @@ on, signals reach its process group, and the exit code is the engine's.`,
 }
 
 func runEngine(cmd *cobra.Command, options wrap.Options, adminAddr string) (err error) {
-	if options.Env, err = configfiles.ReadEnv(); err != nil {
-		return err
-	}
-	options.Log, options.Stdout, options.Stderr = newLogger(cmd), cmd.OutOrStdout(), cmd.ErrOrStderr()
+	options.Stdout, options.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 	options.ShowSteps, _ = cmd.Flags().GetBool("debug")
-	options.Init, options.Unwatched = true, adminAddr == ""
+	options.Init = true
+	options.Unwatched = adminAddr == ""
 	if !term.IsTerminal(int(os.Stdin.Fd())) { // to read a terminal would stop a group that is not in the foreground
 		options.Stdin = os.Stdin
 	}
 	var listener net.Listener
 	if adminAddr != "" {
-		if listener, err = net.Listen("tcp", adminAddr); err != nil {
+		listener, err = net.Listen("tcp", adminAddr)
+		if err != nil {
 			return fmt.Errorf("--admin-addr: %w", err)
 		}
 		defer listener.Close() //nolint:errcheck // the server may have closed it
 	}
 
-	signals := make(chan os.Signal, 8)
-	// To catch a signal that we were told to ignore, as by nohup, would undo that for the engine.
-	signal.Notify(signals, slices.Concat(stopSignals, slices.DeleteFunc(slices.Clone(otherSignals), signal.Ignored))...)
+	signals := catchSignals()
 	defer signal.Stop(signals)
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the engine outlives a reader of our output
-	preparing, stop := signal.NotifyContext(cmd.Context(), stopSignals...)
-	run, err := wrap.Start(preparing, options)
-	stop()
+	stopped, release := signal.NotifyContext(cmd.Context(), stopSignals...)
+	defer release()
+	if !isTerminal(options.Stderr) {
+		cmd.Root().SetErr(supervisor.Impatient(stopped, options.Stderr, options.Grace))
+	}
+	options.Log = newLogger(cmd)
+
+	run, err := wrap.Start(stopped, options)
 	if failed, ok := errors.AsType[*supervisor.StartError](err); ok {
 		return failWith(cmd, failed.Code, err)
-	} else if errors.Is(err, context.Canceled) && len(signals) > 0 {
+	}
+	if errors.Is(err, context.Canceled) && len(signals) > 0 {
 		return exitCode(128 + (<-signals).(syscall.Signal))
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	if listener != nil {
 		defer serveAdmin(listener, run)()
-		options.Log.Info().Str("addr", listener.Addr().String()).Msg("serving /livez, /readyz, /metrics and /usage")
+		options.Log.Info().Str("addr", listener.Addr().String()).Msg("serving the admin routes")
 	}
+	forwardSignals(signals, run)
+	return engineExit(cmd, run)
+}
 
+// catchSignals returns the signals that are the engine's.
+func catchSignals() chan os.Signal {
+	signals := make(chan os.Signal, 8)
+	// To catch a signal that we were told to ignore, as by nohup, would undo that for the engine.
+	others := slices.DeleteFunc(slices.Clone(otherSignals), signal.Ignored)
+	signal.Notify(signals, slices.Concat(stopSignals, others)...)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the engine outlives a reader of our output
+	return signals
+}
+
+// forwardSignals returns when the run is done.
+func forwardSignals(signals <-chan os.Signal, run *wrap.Run) {
 	for {
 		select {
 		case sig := <-signals:
@@ -111,7 +134,7 @@ func runEngine(cmd *cobra.Command, options wrap.Options, adminAddr string) (err 
 				run.Signal(sig.(syscall.Signal))
 			}
 		case <-run.Done():
-			return engineExit(cmd, run)
+			return
 		}
 	}
 }

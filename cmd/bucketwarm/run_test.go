@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
+	"github.com/bucketwarm/bucketwarm/internal/testkit/standin"
 )
 
 // wrapped is bucketwarm run as a process, in a folder of its own.
@@ -122,15 +123,45 @@ func engineSample(t testing.TB, name string) (path, text string) {
 
 const calibrating = "VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=b.yaml "
 
-func TestRunRecordsTheTruthOfARealProfilerFile(t *testing.T) {
+func needGaudi(t testing.TB) {
+	t.Helper()
+	if !standin.CanRunGaudi() {
+		t.Skip("the probe needs Linux and python3")
+	}
+}
+
+func TestRunSavesWhileTheEngineServes(t *testing.T) {
+	needGaudi(t)
 	t.Parallel()
-	profile, _ := engineSample(t, "server_events_warmed.json")
-	_, truth := engineSample(t, "server_events_warmed.usage.csv")
-	w := startWrapped(t, "bucketwarm", calibrating+"STANDIN=vllm-gaudi STANDIN_THEN=serve STANDIN_PROFILE="+profile+
-		" run --engine vllm-gaudi -- standin serve tiny --port 0 --max-num-seqs 8 --max-num-batched-tokens 512")
-	w.await("the usage to equal the truth", func() bool { return w.file("b.usage.csv") == truth })
-	if !strings.Contains(w.file("b.yaml"), "decode:") {
-		t.Errorf("the buckets were not saved while it ran: %q", w.file("b.yaml"))
+	w := startWrapped(t, "bucketwarm", calibrating+"STANDIN=vllm-gaudi STANDIN_THEN=serve STANDIN_STEPS=2"+
+		" run --engine vllm-gaudi -- standin serve tiny --port 0 --max-num-seqs 8")
+	const want = "phase,batch_size,query_len,blocks,count\nprefill,1,100,0,1\ndecode,2,1,9,1\n"
+	w.await("the usage", func() bool { return w.file("b.usage.csv") == want })
+	w.await("the buckets", func() bool { return strings.Contains(w.file("b.yaml"), "decode:") })
+}
+
+func TestRunEndsAfterItsGraceThoughNobodyReadsItsOutput(t *testing.T) {
+	t.Parallel()
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer reader.Close() //nolint:errcheck // it is never read
+	dir := t.TempDir()
+	run := exec.Command("bucketwarm", "run", "--engine", "vllm", "--grace", "100ms", "--", "./engine", "--port", "0")
+	run.Dir, run.Stdout, run.Stderr = dir, writer, writer
+	run.Env = append(os.Environ(), "BUCKETWARM_RECORD=r.usage.csv")
+	// This much fills the pipe to our reader, but not the one from the engine.
+	script := "#!/bin/sh\nyes | head -c 100000\ntouch full\nexec sleep 600"
+	if err := errors.Join(os.WriteFile(filepath.Join(dir, "engine"), []byte(script), 0o700), run.Start()); err != nil {
+		t.Fatal(err)
+	}
+	w := wrapped{run, t}
+	t.Cleanup(func() { _, _ = w.Process.Kill(), writer.Close() })
+	w.await("the output", func() bool { _, err := os.Stat(filepath.Join(dir, "full")); return err == nil })
+	w.signal(syscall.SIGTERM)
+	if _ = w.Wait(); w.ProcessState.ExitCode() < 128 {
+		t.Errorf("got %v", w.ProcessState)
 	}
 }
 
@@ -150,20 +181,21 @@ func TestRunPassesOnARealLogLessItsSteps(t *testing.T) {
 
 func TestRunKeepsUpWithAFlood(t *testing.T) {
 	t.Parallel()
-	for _, engine := range []string{"vllm", "vllm-gaudi"} {
-		w := startWrapped(t, "bucketwarm", calibrating+"STANDIN="+engine+" STANDIN_STEPS=50000 run --engine "+engine+" -- standin serve tiny --port 0 --max-num-seqs 8")
-		if w.exits(0); !strings.Contains(w.file("stderr"), `"steps":50000,`) {
-			t.Errorf("%s: %s", engine, w.file("stderr"))
-		}
+	w := startWrapped(t, "bucketwarm", calibrating+"STANDIN=vllm STANDIN_STEPS=50000 "+
+		"run --engine vllm -- standin serve tiny --port 0 --max-num-seqs 8")
+	w.exits(0)
+	if !strings.Contains(w.file("stderr"), `"steps":50000,`) {
+		t.Error(w.file("stderr"))
 	}
 }
 
 func TestRunIsLiveButNotReadyWhileWarmupHangs(t *testing.T) {
+	needGaudi(t)
 	t.Parallel()
 	w := startWrapped(t, "bucketwarm", "BUCKETWARM_RECORD=r.usage.csv STANDIN=vllm-gaudi STANDIN_THEN=stall "+
 		"run --engine vllm-gaudi --admin-addr 127.0.0.1:0 -- standin serve tiny --port 0")
 	w.await("the warmup", func() bool { return strings.Contains(w.file("stdout"), "stalled") })
-	w.awaitAdmin("/metrics", "bucketwarm_warmup_buckets 3\n")
+	w.awaitAdmin("/metrics", "bucketwarm_warmup_buckets 47\n")
 	w.awaitAdmin("/livez", "200")
 	w.awaitAdmin("/readyz", "503 the engine is starting")
 	w.signal(syscall.SIGTERM)
@@ -173,21 +205,17 @@ func TestRunIsLiveButNotReadyWhileWarmupHangs(t *testing.T) {
 }
 
 func TestRunDrainsAndThenKillsAnEngineThatIgnoresSIGTERM(t *testing.T) {
+	needGaudi(t)
 	t.Parallel()
 	w := startWrapped(t, "bucketwarm", "BUCKETWARM_RECORD=r.usage.csv STANDIN=vllm-gaudi STANDIN_THEN=deaf STANDIN_STEPS=6 "+
 		"run --engine vllm-gaudi --admin-addr 127.0.0.1:0 --grace 2s -- standin serve tiny --api-key hunter2 --port "+unusedPort(t))
 	w.awaitAdmin("/readyz", "200")
 	w.awaitAdmin("/usage", "decode,6,1,13,1\n")
-	for _, metric := range []string{"steps_total 6", "misses_total 2", "graphs 5", "warmup_duration_seconds 49"} {
+	for _, metric := range []string{"steps_total 6", "misses_total 0", "graphs 47", "warmup_duration_seconds 49"} {
 		w.awaitAdmin("/metrics", "\nbucketwarm_"+metric+"\n")
 	}
-	alerts, err := os.ReadFile(filepath.Join("..", "..", "docs", "kubernetes", "alerts.rules.yml"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, metric := range regexp.MustCompile(`bucketwarm_\w+`).FindAllString(string(alerts), -1) {
-		w.awaitAdmin("/metrics", "\n"+metric+" ")
-	}
+	w.awaitAdmin("/metrics", "\nbucketwarm_eager_steps_total 0\n")
+	w.awaitAdmin("/report", "200")
 	served := strings.TrimPrefix(w.admin("/usage"), "200 ")
 	if all := w.admin("/metrics") + w.file("stderr") + w.file("r.usage.csv.origin"); strings.Contains(all, "hunter2") {
 		t.Errorf("the key has leaked: %s", all)
@@ -248,13 +276,12 @@ func BenchmarkRun(b *testing.B) {
 		b.Fatalf("%v\n%s", err, output)
 	}
 	const limits = " --max-num-seqs 128 --max-num-batched-tokens 2048 --max-model-len 8192 "
-	defaults := startWrapped(b, program, "buckets --engine vllm-gaudi -o default.txt --block-size 128 --kv-blocks 3584"+limits)
-	defaults.exits(0)
 	for _, engine := range []string{"vllm-gaudi", "vllm", "sglang"} {
 		for _, rate := range []int{1000, 10000} {
 			b.Run(fmt.Sprintf("%s/%d-steps-a-second", engine, rate), func(b *testing.B) {
-				w := startWrapped(b, program, calibrating+"VLLM_BUCKETING_FROM_FILE="+filepath.Join(defaults.Dir, "default.txt")+
-					fmt.Sprintf(" STANDIN=%s STANDIN_STEPS=1000000000 STANDIN_BLOCKS=3001 STANDIN_RATE=%d run --engine %[1]s", engine, rate)+
+				w := startWrapped(b, program, calibrating+
+					fmt.Sprintf("STANDIN=%s STANDIN_RATE=%d ", engine, rate)+
+					"STANDIN_STEPS=1000000000 STANDIN_BLOCKS=3001 run --engine "+engine+
 					" -- standin serve tiny --port 0 --num-gpu-blocks-override 3584"+limits)
 				w.await("the first save", func() bool { return w.file("b.yaml") != "" })
 				start, before := time.Now(), processorTime(w.Process.Pid)

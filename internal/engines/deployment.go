@@ -52,6 +52,9 @@ type Report struct {
 	Limits                 bucketing.Limits
 	// OwnList is what the engine warms when it is left alone. If it is nil, the rules estimate it.
 	OwnList bucketing.Set
+	// Fixed has the reason for each phase in which the engine must keep its own buckets. Only a
+	// probe reports it.
+	Fixed map[bucketing.Phase]string
 	// SkipsWarmup means that the engine pads to its list, but compiles each bucket at its first use.
 	SkipsWarmup bool
 	// Unmodelled is as in [Settings].

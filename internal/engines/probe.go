@@ -15,6 +15,9 @@ type ByProbe interface {
 	// files go in a new folder under dir. The caller closes the listener once the engine has ended,
 	// and host is not called after that.
 	Attach(cmd cmdline.Command, dir string, host Host) (cmdline.Command, io.Closer, error)
+	// ExpectList turns off in cmd whatever is right only on the engine's own list, unless the user
+	// has asked for it.
+	ExpectList(cmd cmdline.Command) cmdline.Command
 	// SkipWarmup changes cmd to warm nothing, unless the user has said either way.
 	SkipWarmup(cmd cmdline.Command) cmdline.Command
 }
@@ -36,15 +39,10 @@ type Replica interface {
 	Installed(held bucketing.Set, cause error)
 	// Warmed says what it took to warm one bucket. bytes is 0 if that is not known.
 	Warmed(bucket bucketing.Shape, took time.Duration, bytes int64)
-	// Stepped reports one step of traffic, and must not keep passes. took is 0 if the step could
-	// not be timed.
-	Stepped(passes []Pass, took time.Duration)
+	// Ran counts one forward pass of traffic, by the shape that the engine looked up.
+	Ran(shape bucketing.Shape)
+	// Timed says how long one whole step took, whose passes ran in buckets.
+	Timed(buckets []bucketing.Shape, took time.Duration)
 	// Lost says why some steps were not reported. The engine serves on.
 	Lost(cause error)
-}
-
-// Pass is one forward pass.
-type Pass struct {
-	// Shape is what the engine looked up, and Bucket is what it padded that to.
-	Shape, Bucket bucketing.Shape
 }

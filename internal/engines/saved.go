@@ -2,6 +2,7 @@ package engines
 
 import (
 	"io"
+	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -17,10 +18,10 @@ type SavedFiles struct {
 	Misses Channel
 	// NewProfileReader is set if the engine writes profiler files, which are better than any log.
 	NewProfileReader func() ProfileReader
-	// BlockSize is the engine's usual block size, and Device its kind of device, for a cost that is
-	// fitted to the warmup in a log.
+	// BlockSize is the engine's block size where the files show none.
 	BlockSize int
-	Device    string
+	// TimesAdvice says how to get times into the files, if they have none by default.
+	TimesAdvice string
 }
 
 // Channel is one way in which saved files show steps.
@@ -32,13 +33,16 @@ type Channel struct {
 
 // ProfileReader reads the profiler files of one import, one after another. limits are those that
 // are known so far.
-type ProfileReader func(file io.Reader, limits bucketing.Limits) (Profile, error)
+type ProfileReader func(file io.Reader, limits bucketing.Limits, timed StepTimer) (Profile, error)
+
+// StepTimer is told how long some passes took together, and the bucket of each. It must not keep the
+// slice.
+type StepTimer func(buckets []bucketing.Shape, took time.Duration)
 
 // Profile is what one profiler file holds.
 type Profile struct {
 	Limits bucketing.Limits
 	Usage  bucketing.Usage
-	Times  bucketing.Times
 	// Repeat means that an earlier file has the same steps, as the ranks of one group do.
 	Repeat bool
 }

@@ -16,18 +16,18 @@ import (
 // origin is what an engine's report says that its files are for.
 func (r *Run) origin(report engines.Report) configfiles.Origin {
 	return configfiles.Origin{
-		Engine: r.engine.Name,
-		Model:  cmp.Or(r.settings.Model, report.Model),
-		Limits: report.Limits,
-		//PENDING EngineVersion: report.Version,
-		//PENDING Device:        report.Device,
-		//PENDING OwnList:       report.OwnList,
+		Engine:        r.engine.Name,
+		Model:         cmp.Or(r.settings.Model, report.Model),
+		Limits:        report.Limits,
+		EngineVersion: report.Version,
+		Device:        report.Device,
+		OwnList:       report.OwnList,
 	}
 }
 
 // rulesFor returns the rules of the engine that origin describes.
 func (r *Run) rulesFor(origin configfiles.Origin) (bucketing.Rules, error) {
-	return r.engine.NewRules(origin.Limits, r.options.Env.Defaults)
+	return r.engine.NewRules(origin.Limits, origin.Defaults(r.options.Env.Defaults))
 }
 
 // checkFileEngine says if the bucket file is for an engine whose buckets mean something else.
@@ -67,7 +67,9 @@ func (r *Run) inForce(origin configfiles.Origin, rules bucketing.Rules, held cal
 		status.Rules = rules
 		status.Buckets = held.Buckets
 		status.FromFile = held.FromFile
-		status.PlannedPaddingPct = held.PlannedPaddingPct
+		status.Criteria = held.Criteria
+		status.Cost = held.Cost
+		status.Expected = held.Expected
 	})
 	if held.FromFile {
 		r.log.Info().Int("graphs", len(bucketing.Graphs(rules, held.Buckets))).
@@ -77,7 +79,7 @@ func (r *Run) inForce(origin configfiles.Origin, rules bucketing.Rules, held cal
 	if !r.isRecording() {
 		return
 	}
-	//PENDING r.saver.Learn(origin)
+	r.saver.Learn(origin)
 	if err := r.saver.Use(rules, held.Buckets); err != nil {
 		r.refuse(r.cannotRecord(err))
 	}

@@ -236,7 +236,7 @@ func (d *flagDriver) harm(rules bucketing.Rules, kept bucketing.Set) error {
 	if rules.Limits() == given.rules.Limits() && slices.Equal(kept, given.Buckets) {
 		return nil
 	}
-	criteria := bucketing.Criteria{}.For(rules)
+	criteria := d.run.file.Criteria.For(rules)
 	accepted := bucketing.Assess(given.rules, given.Buckets, nil, criteria).WorstSlowdown
 	criteria.MaxSlowdown = max(criteria.MaxSlowdown, accepted)
 	verdict := bucketing.Assess(rules, kept, nil, criteria)
@@ -303,9 +303,9 @@ func (d *flagDriver) look(log *enginelog.Log, facts enginelog.Facts) {
 }
 
 func addWarmups(saver *calibrate.Saver, warmups []enginelog.Warmup) {
-	for range warmups {
-		//PENDING took, bytes := warmup.Known()
-		//PENDING saver.AddWarmup(warmup.Bucket, took, bytes)
+	for _, warmup := range warmups {
+		took, bytes := warmup.Known()
+		saver.AddWarmup(warmup.Bucket, took, bytes)
 	}
 }
 
@@ -316,7 +316,7 @@ func (d *flagDriver) addTime(shape bucketing.Shape, took time.Duration) {
 		return
 	}
 	if route := router.Route(shape); !route.Missed() {
-		//PENDING d.run.saver.AddStep([]bucketing.Shape{route.Bucket}, took)
+		d.run.saver.AddStep([]bucketing.Shape{route.Bucket}, took)
 	}
 }
 

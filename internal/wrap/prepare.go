@@ -36,6 +36,9 @@ func (r *Run) applies() bool { return r.options.Env.BucketPath != "" && !r.optio
 func (r *Run) records() bool { return r.options.Env.Calibrate || r.options.Env.RecordPath != "" }
 func (r *Run) hasWork() bool { return r.applies() || r.records() }
 
+// mayApply reports whether there is anything to choose buckets from.
+func (r *Run) mayApply() bool { return r.file != nil }
+
 // prepare understands the command, and picks its driver.
 func (r *Run) prepare(ctx context.Context) (launch, error) {
 	deployment, err := r.open()

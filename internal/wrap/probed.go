@@ -49,7 +49,7 @@ func (d *probeDriver) prepare(context.Context) (launch, error) {
 			return launch{}, err
 		}
 	}
-	if r.file == nil && !r.records() {
+	if !r.mayApply() && !r.records() {
 		return own, nil
 	}
 	if r.records() {
@@ -62,6 +62,9 @@ func (d *probeDriver) prepare(context.Context) (launch, error) {
 		return own, d.giveUp(fmt.Errorf("%w; set BUCKETWARM_STATE_DIR to a writable folder", err))
 	}
 	d.listener = listener
+	if r.file != nil {
+		command = d.deployment.ExpectList(command)
+	}
 	if r.options.Env.Calibrate {
 		command = d.deployment.SkipWarmup(command)
 	}
@@ -71,7 +74,7 @@ func (d *probeDriver) prepare(context.Context) (launch, error) {
 // giveUp leaves the engine on its own list, unrecorded. It returns an error if the run must end.
 func (d *probeDriver) giveUp(cause error) error {
 	r := d.run
-	if r.file != nil {
+	if r.mayApply() {
 		if err := r.config.FallBack(cause); err != nil {
 			return err
 		}
@@ -157,23 +160,42 @@ func (d *probeDriver) Choose(report engines.Report) (bucketing.Set, engines.Repl
 		return nil, chosen
 	}
 	chosen.rules = rules
-	if r.file == nil {
+	if !r.mayApply() {
 		return nil, chosen
 	}
-	r.compareLimits(report.Limits)
-	chosen.choice, err = r.choose(r.stopping, chosen.origin, rules)
+	chosen.choice, err = d.choose(chosen)
 	r.refuse(err)
-	if err != nil || !chosen.choice.FromFile {
+	if !chosen.choice.FromFile {
 		return nil, chosen
 	}
-	buckets := chosen.choice.Buckets
-	if len(buckets.Phase(bucketing.Prefill)) == 0 || len(buckets.Phase(bucketing.Decode)) == 0 {
-		chosen.choice = calibrate.Choice{}
-		r.refuse(r.config.FallBack(errors.New("the engine cannot run on a set that lacks a phase: unset BUCKETWARM_COVER")))
-		return nil, chosen
-	}
-	return buckets, chosen
+	return chosen.choice.Buckets, chosen
 }
+
+// choose returns the buckets for a replica, or a zero choice for its own list.
+func (d *probeDriver) choose(p *replica) (calibrate.Choice, error) {
+	r, fixed := d.run, p.report.Fixed
+	if len(fixed) == len(phases) {
+		return calibrate.Choice{}, r.config.FallBack(errors.New(fixed[bucketing.Prefill]))
+	}
+	r.compareLimits(p.report.Limits)
+	choice, err := r.choose(r.stopping, p.origin, p.rules)
+	if err != nil || !choice.FromFile {
+		return calibrate.Choice{}, err
+	}
+	for _, phase := range phases {
+		if reason, ok := fixed[phase]; ok {
+			r.log.Info().Msgf("the engine keeps its own %v buckets: %s", phase, reason)
+			choice.Buckets = choice.Buckets.Without(choice.Buckets.Phase(phase)).Union(p.report.OwnList.Phase(phase))
+		}
+		if len(choice.Buckets.Phase(phase)) == 0 {
+			cause := errors.New("the engine cannot run on a set that lacks a phase: unset BUCKETWARM_COVER")
+			return calibrate.Choice{}, r.config.FallBack(cause)
+		}
+	}
+	return choice, nil
+}
+
+var phases = []bucketing.Phase{bucketing.Prefill, bucketing.Decode}
 
 // replica is one group of ranks. It implements [engines.Replica].
 type replica struct {
@@ -184,7 +206,7 @@ type replica struct {
 	rules   bucketing.Rules
 	choice  calibrate.Choice
 	leads   bool
-	buckets []bucketing.Shape // reused for each step
+	records bool
 }
 
 func (p *replica) Installed(held bucketing.Set, cause error) {
@@ -201,12 +223,16 @@ func (p *replica) Installed(held bucketing.Set, cause error) {
 	d.mu.Lock()
 	d.heard = true
 	d.first = cmp.Or(d.first, p)
-	p.leads = d.first == p
+	first := d.first
 	d.mu.Unlock()
+	p.leads = first == p
 	if !p.leads {
+		// A server that swaps its model must not add the new one's steps to the old one's files.
+		p.records = r.isRecording() && p.report.Model == first.report.Model
 		return
 	}
 	r.inForce(p.origin, p.rules, p.choice)
+	p.records = r.isRecording()
 	r.update(func(status *admin.Status) {
 		status.Warmed, status.ToWarm = 0, 0
 		if !p.report.SkipsWarmup {
@@ -220,28 +246,27 @@ func (p *replica) Warmed(bucket bucketing.Shape, took time.Duration, bytes int64
 	if p.leads {
 		r.update(func(status *admin.Status) { status.Warmed = min(status.Warmed+1, status.ToWarm) })
 	}
-	if r.isRecording() {
-		//PENDING r.saver.AddWarmup(bucket, took, bytes)
+	if p.records {
+		r.saver.AddWarmup(bucket, took, bytes)
 	}
 }
 
-func (p *replica) Stepped(passes []engines.Pass, took time.Duration) {
-	r := p.driver.run
-	if !r.isRecording() {
-		return
+func (p *replica) Ran(shape bucketing.Shape) {
+	if p.records {
+		p.driver.run.saver.Record(shape)
 	}
-	p.buckets = p.buckets[:0]
-	for _, pass := range passes {
-		r.saver.Record(pass.Shape)
-		p.buckets = append(p.buckets, pass.Bucket)
-	}
-	if took > 0 {
-		//PENDING r.saver.AddStep(p.buckets, took)
+}
+
+func (p *replica) Timed(buckets []bucketing.Shape, took time.Duration) {
+	if p.records && took > 0 {
+		p.driver.run.saver.AddStep(buckets, took)
 	}
 }
 
 func (p *replica) Lost(cause error) {
-	if r := p.driver.run; r.isRecording() && r.stopping.Err() == nil {
-		r.log.Error().Err(cause).Msg("the recording lacks some of the engine's steps")
+	if p.records {
+		p.driver.run.log.Error().Err(cause).Msg("the recording lacks some of the engine's steps")
+	} else {
+		p.driver.Failed(cause)
 	}
 }

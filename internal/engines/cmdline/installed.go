@@ -65,10 +65,17 @@ func (c Command) InstalledVersion(name string) string {
 // InstalledBefore returns the version of the Python package that has the same name as its program,
 // and whether that is known to be older than least.
 func (c Command) InstalledBefore(name string, least Version) (Version, bool) {
-	var v Version
-	text := c.InstalledVersion(name)
-	_, err := fmt.Sscanf(text, "%d.%d.%d", &v[0], &v[1], &v[2])
-	// A build from source may call itself 0.0.0 or 0.1.dev.
-	isRelease := err == nil && v != Version{} && !strings.Contains(text, "dev")
-	return v, isRelease && slices.Compare(v[:], least[:]) < 0
+	release, ok := ParseRelease(c.InstalledVersion(name))
+	return release, ok && release.Before(least)
 }
+
+// ParseRelease reads the start of a package's version, and reports whether that is a release. A build
+// from source may call itself 0.0.0 or 0.1.dev.
+func ParseRelease(version string) (Version, bool) {
+	var v Version
+	_, err := fmt.Sscanf(version, "%d.%d.%d", &v[0], &v[1], &v[2])
+	return v, err == nil && v != Version{} && !strings.Contains(version, "dev")
+}
+
+// Before reports whether v is older than other.
+func (v Version) Before(other Version) bool { return slices.Compare(v[:], other[:]) < 0 }

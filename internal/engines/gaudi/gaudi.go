@@ -8,12 +8,12 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
-	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	rules "github.com/bucketwarm/bucketwarm/bucketing/gaudi"
+	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
@@ -58,14 +58,17 @@ var Definition = engines.Definition{
 		},
 		NewProfileReader: newProfileReader,
 		BlockSize:        usualBlockSize,
-		Device:           "Gaudi",
+		TimesAdvice: "start vllm-gaudi with VLLM_DEVELOPER_MODE=1, " +
+			"and save its log with kubectl logs --timestamps or docker logs --timestamps",
 	},
 }
 
-// handOver turns sliced attention off. That leaves out the mask beyond the padding that the engine's
-// own strategy gives, and a file can pad further.
+// noSlicing turns sliced attention off. That leaves out the mask beyond the padding that the engine's
+// own list gives, and another list can pad further.
+const noSlicing = "VLLM_HPU_FSDPA_SLICE_ENABLED=false"
+
 func handOver(path string) []string {
-	return []string{"VLLM_BUCKETING_FROM_FILE=" + path, "VLLM_HPU_FSDPA_SLICE_ENABLED=false"}
+	return []string{"VLLM_BUCKETING_FROM_FILE=" + path, noSlicing}
 }
 
 // cacheEnv sets up the recipe cache: its folder, whether to empty it first, and its size in megabytes.
@@ -94,7 +97,7 @@ func read(cmd cmdline.Command) (engines.Deployment, error) {
 	if err != nil {
 		return nil, err
 	}
-	settings.Limits.ContiguousPA = isOn(cmd.Getenv("VLLM_CONTIGUOUS_PA"))
+	settings.Limits.ContiguousPA = configfiles.IsOn(cmd.Getenv("VLLM_CONTIGUOUS_PA"))
 	if batch := cmdline.ParseNumber(cmd.Getenv("VLLM_PROMPT_BS_BUCKET_MAX")); batch > 1 {
 		settings.Limits.MaxPrefillBatch = batch
 	}
@@ -102,11 +105,11 @@ func read(cmd cmdline.Command) (engines.Deployment, error) {
 	switch {
 	case flags.Has("--enforce-eager"):
 		settings.Unmodelled = errEager
-	case bucketing != "" && !isOn(bucketing):
+	case bucketing != "" && !configfiles.IsOn(bucketing):
 		settings.Unmodelled = unmodelled("VLLM_ENABLE_BUCKETING=false")
-	case isOn(cmd.Getenv("VLLM_MERGED_PREFILL")):
+	case configfiles.IsOn(cmd.Getenv("VLLM_MERGED_PREFILL")):
 		settings.Unmodelled = unmodelled("VLLM_MERGED_PREFILL")
-	case isOn(cmd.Getenv("PT_HPU_SDPA_QKV_SLICE_MODE_FWD")):
+	case configfiles.IsOn(cmd.Getenv("PT_HPU_SDPA_QKV_SLICE_MODE_FWD")):
 		settings.Unmodelled = unmodelled("PT_HPU_SDPA_QKV_SLICE_MODE_FWD")
 	}
 	return deployment{settings}, nil
@@ -116,11 +119,6 @@ var errEager = engines.Unsupported("with --enforce-eager, vllm-gaudi warms nothi
 
 func unmodelled(mode string) error {
 	return engines.Unsupported(fmt.Sprintf("with %s, vllm-gaudi pads steps in a way that is not modelled", mode))
-}
-
-// isOn reads a switch as vllm-gaudi does.
-func isOn(value string) bool {
-	return slices.Contains([]string{"true", "t", "1", "yes", "y", "on"}, strings.ToLower(value))
 }
 
 func (d deployment) Settings() engines.Settings { return d.settings }

@@ -40,12 +40,35 @@ func logFormat() enginelog.Format {
 		enginelog.On("VLLM_PROMPT_BS_BUCKET_MAX: ", func(s *enginelog.State, _, rest []byte) {
 			s.Learn(bucketing.Limits{MaxPrefillBatch: logtext.Number(rest)})
 		}),
+		enginelog.On("Setting granitemoehybrid block_size to ", func(s *enginelog.State, _, rest []byte) {
+			s.Learn(bucketing.Limits{BlockSize: logtext.Number(rest), SizeMultiple: graniteChunk})
+		}),
+		enginelog.On("GDN layers detected", func(s *enginelog.State, _, _ []byte) {
+			s.Learn(bucketing.Limits{BlockSize: usualBlockSize, SizeMultiple: gatedDeltaChunk})
+		}),
+		enginelog.On("  hw: ", func(s *enginelog.State, _, rest []byte) {
+			s.Facts.Device = string(wordPattern.Find(rest))
+			// This opens the list of the engine's settings, which would name a file of buckets.
+			s.Facts.ListIsOwn = true
+		}),
+		enginelog.On("VLLM_BUCKETING_FROM_FILE: ", listIsNotOwn),
+		enginelog.On(" spec decode buckets ", listIsNotOwn), // the list then has more than the seeds
 		enginelog.On("were omitted during warmup", func(s *enginelog.State, _, _ []byte) {
 			s.Note("vllm-gaudi omitted buckets of its file")
 		}),
 	}
 	return enginelog.Format{Rules: slices.Concat(rules, vllmserve.LogRules), Warmups: r.warmups.list}
 }
+
+// The Mamba chunks of the two families of hybrid models, which the log does not show.
+const (
+	graniteChunk    = 256
+	gatedDeltaChunk = 128
+)
+
+var wordPattern = regexp.MustCompile(`^\w{1,32}`)
+
+func listIsNotOwn(s *enginelog.State, _, _ []byte) { s.Facts.ListIsOwn = false }
 
 func readKVBlocks(s *enginelog.State, _, rest []byte) {
 	s.Learn(bucketing.Limits{KVBlocks: logtext.Number(rest)})
@@ -142,9 +165,9 @@ func readList(s *enginelog.State, line, rest []byte) {
 
 func readBar(s *enginelog.State, line, rest []byte) {
 	if logtext.Contains(line, "Prompt warmup") {
-		s.Bar("Prompt", rest)
+		s.Bar(bucketing.Prefill.String(), rest)
 	} else {
-		s.Bar("Decode", rest)
+		s.Bar(bucketing.Decode.String(), rest)
 	}
 }
 

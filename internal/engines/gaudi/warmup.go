@@ -15,7 +15,7 @@ import (
 
 // A mark is a [Warmup] line, which is logged just before a bucket is warmed.
 type mark struct {
-	pass        string // Prompt, Decode, Graph/Prompt or Graph/Decode
+	pass        string // such as Prompt or Graph/Decode
 	index, last int
 	bucket      bucketing.Shape
 	at          time.Time
@@ -43,14 +43,14 @@ func newWarmupLines() *warmupLines {
 }
 
 var markPattern = regexp.MustCompile(
-	`^((?:Graph/)?(Prompt|Decode))\]\[(\d+)/(\d+)\] batch_size:(\d+) (.*)free_mem:(\S+) ([KMGT]?)i?B`)
+	`^((?:Graph/)?(?i:(Prompt|Decode)))\]\[(\d+)/(\d+)\] batch_size:(\d+) (.*)free_mem:(\S+) ([KMGT]?)i?B`)
 
 func (w *warmupLines) read(s *enginelog.State, source *enginelog.Source, line, rest []byte) {
 	match := markPattern.FindSubmatch(rest)
 	if match == nil {
 		return
 	}
-	phase := string(match[2])
+	phase, _ := bucketing.ParsePhase(string(match[2])) // the pattern has only valid names
 	next := mark{
 		pass:      string(match[1]),
 		index:     logtext.Number(match[3]),
@@ -62,7 +62,7 @@ func (w *warmupLines) read(s *enginelog.State, source *enginelog.Source, line, r
 	if next.bucket.Validate() != nil {
 		return
 	}
-	s.Progress(phase, next.index-1)
+	s.Progress(phase.String(), next.index-1)
 	w.close(source, next)
 	if len(w.open) < enginelog.MaxSources {
 		w.open[source] = next
@@ -70,13 +70,13 @@ func (w *warmupLines) read(s *enginelog.State, source *enginelog.Source, line, r
 }
 
 // markedBucket reads the sizes that follow a mark's batch size.
-func markedBucket(phase string, batch int, sizes []byte, blockSize int) bucketing.Shape {
+func markedBucket(phase bucketing.Phase, batch int, sizes []byte, blockSize int) bucketing.Shape {
 	query := max(logtext.NumberAfter(sizes, "query_len:"), logtext.NumberAfter(sizes, "seq_len:"))
 	blocks := logtext.NumberAfter(sizes, "num_blocks:")
 	switch {
-	case phase == "Decode" && blocks == 0: // the oldest form has the length of each sequence
+	case phase == bucketing.Decode && blocks == 0: // the oldest form has the length of each sequence
 		return bucketing.DecodeShape(batch, batch*bucketing.CeilDiv(query, cmp.Or(blockSize, usualBlockSize)))
-	case phase == "Decode":
+	case phase == bucketing.Decode:
 		return bucketing.DecodeShape(batch, blocks)
 	case query == 0: // some versions of the fork label the length as blocks
 		return bucketing.PrefillShape(batch, blocks, 0)

@@ -5,13 +5,13 @@
 //
 //	STANDIN          vllm-gaudi, vllm or sglang; vllm-old and sglang-old lack the newer flags
 //	STANDIN_LOG      a real log to replay in place of its own lines
-//	STANDIN_PROFILE  a real profiler file to replay
 //	STANDIN_STEPS    made-up steps to run once it is ready; STANDIN_RATE is how many a second
 //	STANDIN_BLOCKS   how many block counts those steps go through
 //	STANDIN_THEN     what follows: exit (the default), crash, serve, deaf (serve and ignore SIGTERM),
 //	                 or stall (never finish warmup)
 //
-// With --port it answers /health, and /v1/completions with a step for each token.
+// With --port it answers /health, and /v1/completions with a step for each token. The stand-in for
+// vllm-gaudi is gaudi.py, which replays no log, answers only /health, and has more variables.
 package standin
 
 import (
@@ -36,12 +36,15 @@ type engine func() (step func(bucketing.Shape))
 
 // Main runs the stand-in, and exits.
 func Main() {
+	if os.Getenv("STANDIN") == "vllm-gaudi" {
+		becomeGaudi()
+	}
 	then := cmp.Or(os.Getenv("STANDIN_THEN"), "exit")
 	if then == "deaf" {
 		signal.Ignore(syscall.SIGTERM)
 	}
 	name, _, _ := strings.Cut(os.Getenv("STANDIN"), "-old")
-	start := map[string]engine{"vllm-gaudi": gaudi, "vllm": vllm, "sglang": sglang, "sglang-jax": sglangJAX}[name]
+	start := map[string]engine{"vllm": vllm, "sglang": sglang, "sglang-jax": sglangJAX}[name]
 	if start == nil {
 		fail("STANDIN names no engine")
 	}
@@ -54,7 +57,6 @@ func Main() {
 			step(bucketing.DecodeShape(1+i%7+i%blockCounts/64, 8+i%blockCounts))
 		}
 	}
-	flushProfile()
 	switch then {
 	case "crash":
 		must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
@@ -101,7 +103,6 @@ func routes(step func(bucketing.Shape)) http.Handler {
 			}
 			fmt.Fprint(w, "data: {\"choices\":[{\"text\":\"x\"}]}\n\n")
 		}
-		flushProfile()
 		fmt.Fprint(w, "data: {\"choices\":[{\"finish_reason\":\"length\"}]}\n\ndata: [DONE]\n\n")
 	})
 	return mux
@@ -109,7 +110,6 @@ func routes(step func(bucketing.Shape)) http.Handler {
 
 func stallIfAsked() {
 	if os.Getenv("STANDIN_THEN") == "stall" {
-		flushProfile()
 		fmt.Println("stalled")
 		time.Sleep(time.Hour)
 	}

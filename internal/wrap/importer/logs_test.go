@@ -17,6 +17,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
 	"github.com/bucketwarm/bucketwarm/internal/engines/known"
@@ -57,7 +58,7 @@ func tryImport(engine string, limits bucketing.Limits, texts ...string) (Importe
 	for i, text := range texts {
 		inputs = append(inputs, Input{fmt.Sprint("file", i), strings.NewReader(text)})
 	}
-	return Import(definition(engine), Options{Limits: limits}, inputs...)
+	return Import(Options{Origin: configfiles.Origin{Engine: engine, Limits: limits}}, inputs...)
 }
 
 func mustImport(t testing.TB, engine string, texts ...string) Imported {
@@ -285,15 +286,16 @@ func TestImportReadsARotatedLog(t *testing.T) {
 	if _, err := w.Write([]byte(line)); err != nil || w.Close() != nil {
 		t.Fatal("cannot pack the log")
 	}
-	plain, err := Import(definition("vllm"), Options{}, Input{"0.log", strings.NewReader(line)})
+	vllm := Options{Origin: configfiles.Origin{Engine: "vllm"}}
+	plain, err := Import(vllm, Input{"0.log", strings.NewReader(line)})
 	if err != nil {
 		t.Fatal(err)
 	}
-	got, err := Import(definition("vllm"), Options{}, Input{"0.log.gz", bytes.NewReader(packed.Bytes())})
+	got, err := Import(vllm, Input{"0.log.gz", bytes.NewReader(packed.Bytes())})
 	if err != nil || got.Usage.Steps() != 1 || !maps.Equal(got.Usage, plain.Usage) || !maps.Equal(got.Runs, plain.Runs) {
 		t.Errorf("got %v in runs %v, %v; want %v in runs %v", got.Usage, got.Runs, err, plain.Usage, plain.Runs)
 	}
-	if _, err := Import(definition("vllm"), Options{}, Input{"cut.log.gz", bytes.NewReader(packed.Bytes()[:packed.Len()/2])}); err == nil {
+	if _, err := Import(vllm, Input{"cut.log.gz", bytes.NewReader(packed.Bytes()[:packed.Len()/2])}); err == nil {
 		t.Error("half of a packed log was accepted")
 	}
 }

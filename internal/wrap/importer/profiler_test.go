@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -113,7 +114,7 @@ func TestPaddedBlocksStandInWhereRealOnesAreNotReported(t *testing.T) {
 }
 
 func readProfile(t rapid.TB, file io.Reader) engines.Profile {
-	profile, err := definition("vllm-gaudi").Saved.NewProfileReader()(file, bucketing.Limits{})
+	profile, err := definition("vllm-gaudi").Saved.NewProfileReader()(file, bucketing.Limits{}, func([]bucketing.Shape, time.Duration) {})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -29,6 +29,8 @@ const (
 	holdTime = 100 * time.Millisecond
 	// idleTime is how often a silent stream is checked for that, and for the engine's end.
 	idleTime = 250 * time.Millisecond
+	// lastWordsTime is how long the output of a killed engine gets to be passed on.
+	lastWordsTime = time.Second
 )
 
 // output carries the engine's two streams to their writers.
@@ -45,15 +47,19 @@ type output struct {
 func newOutput(cmd Command) (*output, error) {
 	o := &output{watch: cmd.Watch}
 	var err error
-	if o.stdout, err = o.connect(cmd.Stdout); err != nil {
+	o.stdout, err = o.connect(cmd.Stdout)
+	if err != nil {
 		return nil, err
 	}
 	// Streams that end in one place share a pipe, which keeps their lines in order.
-	if o.stderr = o.stdout; !samePlace(cmd.Stdout, cmd.Stderr) {
-		if o.stderr, err = o.connect(cmd.Stderr); err != nil {
-			o.closeChildEnds()
-			return nil, err
-		}
+	if samePlace(cmd.Stdout, cmd.Stderr) {
+		o.stderr = o.stdout
+		return o, nil
+	}
+	o.stderr, err = o.connect(cmd.Stderr)
+	if err != nil {
+		o.closeChildEnds()
+		return nil, err
 	}
 	return o, nil
 }
@@ -99,10 +105,16 @@ func (o *output) closeChildEnds() {
 	}
 }
 
-// finish waits until what the engine wrote has been passed on.
-func (o *output) finish() {
+// finish waits until what the engine wrote has been passed on, or until shortly after giveUp is
+// closed. A pump whose reader has stopped is then left behind.
+func (o *output) finish(giveUp <-chan struct{}) {
 	o.ended.Store(true)
-	o.pumps.Wait()
+	passed := make(chan struct{})
+	go func() {
+		o.pumps.Wait()
+		close(passed)
+	}()
+	await(passed, giveUp, lastWordsTime)
 }
 
 // pump copies a pipe to w. It goes on reading when w fails, or the engine would block.
@@ -140,7 +152,8 @@ func readWithin(fd int, buffer []byte, limit time.Duration) (int, error) {
 	for {
 		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(limit.Milliseconds()))
 		if n > 0 {
-			if n, err = unix.Read(fd, buffer); n == 0 {
+			n, err = unix.Read(fd, buffer)
+			if n == 0 {
 				return 0, io.EOF
 			}
 		}

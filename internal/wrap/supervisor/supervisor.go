@@ -1,5 +1,9 @@
-// Package supervisor runs an engine as a child process: it passes the output on, delivers signals
-// to the whole process group, and leaves no process behind.
+// Package supervisor runs an engine as a child process: it passes the output on, stops the engine as
+// an orchestrator would, and leaves no process behind.
+//
+// A server drains its requests from its first process, and needs its workers until it has. So a
+// signal goes to that process alone, or through a shell to the command that the shell waits for.
+// Any other process is asked to stop only once its parent has gone.
 package supervisor
 
 import (
@@ -19,9 +23,6 @@ import (
 // DefaultGrace leaves time to save a recording within the 30 s that Kubernetes gives a pod.
 const DefaultGrace = 25 * time.Second
 
-// leftoverGrace is how long workers get to follow an engine that exited by itself.
-const leftoverGrace = 2 * time.Second
-
 // Command says what to run.
 type Command struct {
 	// Args starts with the program. Env is the whole environment.
@@ -35,7 +36,8 @@ type Command struct {
 	// Grace is the time between asking the engine to stop and killing it. Zero means DefaultGrace.
 	Grace time.Duration
 	// Init reaps every child of this process, as PID 1 must. Nothing else may wait for a child
-	// meanwhile. Without it only the engine's process group is reaped.
+	// meanwhile. Without it only the engine's process group is reaped, and an orphan that has left
+	// the group is not followed.
 	Init bool
 }
 
@@ -64,18 +66,24 @@ type StartError struct {
 func (e *StartError) Error() string { return "start the engine: " + e.Err.Error() }
 func (e *StartError) Unwrap() error { return e.Err }
 
-// Child is a running engine and its process group.
+// Child is a running engine and the processes that it has started.
 type Child struct {
-	pid    int
-	grace  time.Duration
-	output *output
-	done   chan struct{}
+	pid   int
+	grace time.Duration
+	init  bool
+	// strangers are the children of this process that are not the engine's.
+	strangers []int
+	output    *output
+	expired   chan struct{} // closed when the grace period is over
+	done      chan struct{}
+
+	mu     sync.Mutex
+	exited bool
 	exit   Exit
 
-	mu       sync.Mutex
-	deadline *time.Timer // set once the group has been asked to stop
-	gone     bool        // the group is empty, so its id may be another's
-	killed   chan struct{}
+	stopping sync.Mutex
+	deadline *time.Timer  // set once the engine has been asked to stop
+	asked    map[int]bool // the processes that have been
 }
 
 // Start runs cmd in a process group of its own. If the program cannot be run, the error is a
@@ -88,32 +96,48 @@ func Start(cmd Command) (*Child, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Child{grace: cmp.Or(cmd.Grace, DefaultGrace), output: out, done: make(chan struct{}), killed: make(chan struct{})}
+	c := &Child{
+		grace:   cmp.Or(cmd.Grace, DefaultGrace),
+		init:    cmd.Init,
+		output:  out,
+		expired: make(chan struct{}),
+		done:    make(chan struct{}),
+		asked:   map[int]bool{},
+	}
 	started := make(chan error)
-	go func() {
-		// The kernel kills the engine when the thread that started it ends.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		process, err := spawn(cmd, out)
-		out.closeChildEnds()
-		if err != nil {
-			out.finish()
-			started <- err
-			return
-		}
-		c.pid = process.Pid
-		dismiss := guard(c.pid)
-		started <- nil
-		c.wait(cmd.Init)
-		_ = process.Release() // cannot fail on Unix
-		dismiss()
-		out.finish()
-		close(c.done)
-	}()
+	go c.run(cmd, started)
 	if err := <-started; err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+// run starts the engine, says how that went, and follows it to its end.
+func (c *Child) run(cmd Command, started chan<- error) {
+	// The kernel kills the engine when the thread that started it ends.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if c.init {
+		c.strangers = ownChildren()
+	}
+	process, err := spawn(cmd, c.output)
+	c.output.closeChildEnds()
+	if err != nil {
+		c.output.finish(nil)
+		started <- err
+		return
+	}
+	c.pid = process.Pid
+	guardPID, dismissGuard := guard(c.pid)
+	c.strangers = append(c.strangers, guardPID)
+	started <- nil
+
+	c.wait()
+	_ = process.Release() // cannot fail on Unix
+	c.sweep()
+	dismissGuard()
+	c.output.finish(c.expired)
+	close(c.done)
 }
 
 func spawn(cmd Command, out *output) (*os.Process, error) {
@@ -137,102 +161,23 @@ func spawn(cmd Command, out *output) (*os.Process, error) {
 // guard starts a shell that kills a process group when its standard input closes, which happens
 // however this process dies. The kernel's own parent-death signal reaches the engine but not its
 // workers; where there is no shell, that is all there is.
-func guard(group int) (dismiss func()) {
+func guard(group int) (pid int, dismiss func()) {
 	shell := exec.Command("/bin/sh", "-c", fmt.Sprintf("read dismissed || kill -s KILL -- -%d", group))
 	shell.Env = []string{}
 	shell.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	stdin, err := shell.StdinPipe()
 	if err != nil || shell.Start() != nil {
-		return func() {}
+		return 0, func() {}
 	}
-	return func() {
+	return shell.Process.Pid, func() {
 		// Both fail only if the shell is gone already.
 		_, _ = io.WriteString(stdin, "\n")
 		_ = shell.Wait()
 	}
 }
 
-// wait is the only waiter for the engine. It returns when the group is empty.
-func (c *Child) wait(everyChild bool) {
-	which := -c.pid
-	if everyChild {
-		which = -1
-	}
-	for {
-		pid, status, err := reap(which)
-		if err != nil && which != c.pid {
-			which = c.pid // it has left its group
-			continue
-		}
-		if pid == c.pid || err != nil {
-			c.exit = Exit{Code: status.ExitStatus()}
-			if status.Signaled() {
-				c.exit = Exit{Code: 128 + int(status.Signal()), Signal: status.Signal()}
-			}
-			break
-		}
-	}
-	c.stop(syscall.SIGTERM, min(c.grace, leftoverGrace), false)
-	empty := make(chan struct{})
-	go func() {
-		defer close(empty)
-		for {
-			if _, _, err := reap(-c.pid); err != nil {
-				return
-			}
-		}
-	}()
-	select {
-	case <-empty:
-	case <-c.killed:
-		select {
-		case <-empty:
-		case <-time.After(leftoverGrace): // a worker that is stuck in a driver cannot die
-		}
-	}
-	c.Signal(syscall.SIGKILL) // for members that are not our children
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.gone = true
-	c.deadline.Stop()
-}
-
-func reap(which int) (pid int, status syscall.WaitStatus, err error) {
-	for {
-		if pid, err = syscall.Wait4(which, &status, 0, nil); !errors.Is(err, syscall.EINTR) {
-			return pid, status, err
-		}
-	}
-}
-
-// Signal sends sig to the engine's process group.
-func (c *Child) Signal(sig syscall.Signal) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.gone {
-		_ = syscall.Kill(-c.pid, sig) // fails only if the group has just ended
-	}
-}
-
-// Stop sends sig to the group, and kills what is left of it after the grace period. It does not wait.
-func (c *Child) Stop(sig syscall.Signal) { c.stop(sig, c.grace, true) }
-
-func (c *Child) stop(sig syscall.Signal, grace time.Duration, repeat bool) {
-	c.mu.Lock()
-	first := c.deadline == nil
-	if first {
-		c.deadline = time.AfterFunc(grace, func() {
-			c.Signal(syscall.SIGKILL)
-			close(c.killed)
-		})
-	}
-	c.mu.Unlock()
-	if first || repeat {
-		c.Signal(sig)
-	}
-}
-
-// Done is closed when the group has ended and all of its output has been passed on.
+// Done is closed when every process of the engine has ended, and its output has been passed on. A
+// reader that has stopped holds that up only until the grace period is over.
 func (c *Child) Done() <-chan struct{} { return c.done }
 
 // Wait waits for [Child.Done].

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"os/signal"
 	"strconv"
 	"strings"
 	"syscall"
@@ -24,6 +25,10 @@ func TestMain(m *testing.M) {
 		}
 		fmt.Println(os.Getpid()) // the guard is in place
 		os.Exit(child.Wait().Code)
+	}
+	// Tests that were started in the background ignore SIGINT, and so would their children.
+	if signal.Ignored(os.Interrupt) {
+		signal.Notify(make(chan os.Signal, 1), os.Interrupt)
 	}
 	os.Exit(m.Run())
 }
@@ -112,12 +117,67 @@ func TestAFloodIsDrainedEvenIfOurOutputIsBroken(t *testing.T) {
 	}
 }
 
-func TestWorkersGetTheSignalAndTimeToDrain(t *testing.T) {
-	child, lines := shell(t, `sh -c 'trap "sleep 0.2; echo drained; exit" TERM; echo up; while :; do sleep 0.05; done' 2>/dev/null & wait`, Command{})
+// server drains on TERM or INT, and says whether its worker lived through that.
+const server = `sleep 600 & worker=$!
+drain() { sleep 0.3; grep -qs '^State:.[^Z]' /proc/$worker/status && echo drained; kill $worker; exit 0; }
+trap drain TERM INT
+echo $$ $worker
+while :; do wait; done`
+
+func TestAnEngineDrainsWithItsWorkersHoweverItIsStarted(t *testing.T) {
+	if len(listProcesses()) == 0 {
+		t.Skip("needs /proc")
+	}
+	t.Setenv("SERVER", server)
+	const engine = `sh -c "$SERVER"`
+	for name, c := range map[string]struct {
+		script string
+		signal syscall.Signal
+	}{
+		"alone":                   {"exec " + engine, syscall.SIGTERM},
+		"behind a shell":          {engine + "; true", syscall.SIGTERM},
+		"behind two shells":       {`sh -c '` + engine + `; true'; true`, syscall.SIGTERM},
+		"through filters":         {engine + " 2>&1 | cat | tee /dev/null", syscall.SIGTERM},
+		"interrupted":             {engine + " 2>&1 | tee /dev/null", syscall.SIGINT},
+		"behind a deferred trap":  {"trap exit TERM; " + engine + "; true", syscall.SIGTERM},
+		"in the background":       {engine + " | cat & wait", syscall.SIGTERM},
+		"in a loop that restarts": {"while :; do " + engine + "; done", syscall.SIGTERM},
+	} {
+		t.Run(name, func(t *testing.T) {
+			child, lines := shell(t, c.script, Command{Grace: time.Hour})
+			pids := strings.Fields(<-lines)
+			child.Stop(c.signal)
+			child.Wait()
+			if strings.Count(child.Tail(), "drained") != 1 {
+				t.Errorf("got the output %q", child.Tail())
+			}
+			for _, pid := range pids {
+				awaitGone(t, pid)
+			}
+		})
+	}
+}
+
+func TestAScriptThatStopsItsEngineItselfIsLeftToDoSo(t *testing.T) {
+	const script = `sh -c 'echo up; exec sleep 600' & engine=$!
+trap 'sleep 0.3; kill -s USR1 $engine; wait $engine; exit $?' TERM; echo up; wait`
+	child, lines := shell(t, script, Command{Grace: time.Hour})
+	<-lines
 	<-lines
 	child.Stop(syscall.SIGTERM)
-	if exit := child.Wait(); exit.Signal != syscall.SIGTERM || !strings.Contains(child.Tail(), "drained") {
-		t.Errorf("got %v and %q", exit, child.Tail())
+	if exit := child.Wait(); exit.Code != 128+int(syscall.SIGUSR1) {
+		t.Errorf("got %v", exit)
+	}
+}
+
+func TestAReaderThatHasStoppedDoesNotHoldUpTheEnd(t *testing.T) {
+	reader, stuck := io.Pipe()
+	defer reader.Close() //nolint:errcheck // this only frees the pump
+	child, lines := shell(t, `echo up; exec sleep 600`, Command{Stdout: stuck, Grace: 50 * time.Millisecond})
+	<-lines
+	child.Stop(syscall.SIGTERM)
+	if exit := child.Wait(); exit.Signal == 0 {
+		t.Errorf("got %v", exit)
 	}
 }
 
@@ -186,5 +246,15 @@ func TestOrphansAreReapedWithoutLosingTheExitCode(t *testing.T) {
 	run, _ := supervise(t, `orphan=$(setsid sleep 0.1 >/dev/null & echo $!); while kill -0 $orphan 2>/dev/null; do sleep 0.02; done; exit 9`)
 	if err := run.Wait(); fmt.Sprint(err) != "exit status 9" {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestAnOrphanThatHasLeftTheGroupIsEndedToo(t *testing.T) {
+	if _, err := exec.LookPath("setsid"); err != nil {
+		t.Skip("needs setsid")
+	}
+	_, out := supervise(t, `echo $(setsid sh -c 'echo $$; exec sleep 600 >/dev/null' &)`)
+	for out.Scan() { // the lines have the pids of the supervisor and of the orphan
+		awaitGone(t, out.Text())
 	}
 }
