@@ -87,20 +87,15 @@ func combine(origins ...configfiles.Origin) configfiles.Origin {
 func (s Settings) readCommand(stated configfiles.Origin) (configfiles.Origin, bucketing.Defaults, error) {
 	// The files know the engine better than this machine, which is seldom the server.
 	command := cmdline.Command{Args: s.Command, Env: os.Environ()}
-	engine, limits, err := known.Expect(s.Origin.Engine, stated.Engine, command, stated.Limits)
+	expected, err := known.Expect(s.Origin.Engine, command, stated)
 	if errors.Is(err, errors.ErrUnsupported) {
 		err = fmt.Errorf("no set can be judged under this command: %w", err)
 	}
 	if err != nil {
 		return configfiles.Origin{}, bucketing.Defaults{}, err
 	}
-	_, deployment, err := known.Open(engine, command)
-	if err != nil {
-		return configfiles.Origin{}, bucketing.Defaults{}, err
-	}
 	env, err := configfiles.ParseEnv(command.Inner().Env)
-	running := configfiles.Origin{Engine: engine, EngineVersion: deployment.Settings().Version, Limits: limits}
-	return running, env.Defaults, err
+	return expected, env.Defaults, err
 }
 
 // mainLimits are the limits that most engines need.

@@ -11,6 +11,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
+	"github.com/bucketwarm/bucketwarm/internal/sizing/fit"
 	"github.com/bucketwarm/bucketwarm/internal/wrap/importer"
 )
 
@@ -120,6 +121,9 @@ func (o *importOptions) write(cmd *cobra.Command, imported importer.Imported) er
 	costFile := configfiles.Output{Path: o.cost, Force: o.force}
 	var cost *bucketing.CostModel
 	if o.cost != "" {
+		if !fit.IsCostFile(o.cost) {
+			return fmt.Errorf("%s: a cost file ends in .yaml", o.cost)
+		}
 		var err error
 		cost, err = imported.Cost()
 		if err := errors.Join(costFile.CheckCost(), err); err != nil {

@@ -16,7 +16,6 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
 	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 	"github.com/bucketwarm/bucketwarm/internal/wrap"
@@ -34,16 +33,18 @@ func newRunCommand() *cobra.Command {
 	var adminAddr string
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- ENGINE...",
-		Short: "Run an unmodified vllm-gaudi, vLLM or SGLang, and calibrate or warm its buckets",
-		Long: `Run an unmodified vllm-gaudi, vLLM or SGLang, and calibrate or warm its buckets.
+		Short: "Run an unmodified engine, record its traffic, and have it warm only the buckets for that",
+		Long: `Run an unmodified engine, record its traffic, and have it warm only the buckets for that.
 
+  --auto DIR                       always record, and plan each start from what DIR holds
   VLLM_HPU_CALIBRATE_BUCKETS=true  record the traffic, and save its buckets to VLLM_HPU_BUCKET_CFG
   VLLM_HPU_BUCKET_CFG=FILE         otherwise, warm the buckets in FILE
   BUCKETWARM_RECORD=FILE           record usage in production, fully warmed
 
 With none of them, the engine gets its arguments and environment untouched. Its output is passed
 on, signals reach it as they would without bucketwarm, and the exit code is the engine's.`,
-		Example: `  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run -- vllm serve MODEL
+		Example: `  bucketwarm run --auto /cache/buckets -- vllm serve MODEL
+  VLLM_HPU_CALIBRATE_BUCKETS=true VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run -- vllm serve MODEL
   VLLM_HPU_BUCKET_CFG=buckets.yaml bucketwarm run --strict --admin-addr :9090 -- vllm serve MODEL`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
@@ -53,7 +54,7 @@ on, signals reach it as they would without bucketwarm, and the exit code is the 
 				return errors.New("--grace must be more than 0")
 			}
 			var err error
-			options.Env, err = configfiles.ReadEnv()
+			options.Env, err = readEnvWithAuto(cmd)
 			if err != nil {
 				return err
 			}
@@ -63,9 +64,12 @@ on, signals reach it as they would without bucketwarm, and the exit code is the 
 	}
 	cmd.Flags().SetInterspersed(false) // what follows the program is the engine's, even without --
 	addEngineFlag(cmd, &options.Engine)
-	cmd.Flags().StringVar(&adminAddr, "admin-addr", "", "serve /livez, /readyz, /metrics and /usage on `HOST:PORT`")
-	cmd.Flags().BoolVar(&options.Strict, "strict", false, "exit 2 where the engine would start on its default buckets in place of the file's")
-	cmd.Flags().DurationVar(&options.Grace, "grace", supervisor.DefaultGrace, "time from SIGTERM until the engine is killed")
+	addAutoFlags(cmd, &options.Auto)
+	flags := cmd.Flags()
+	flags.StringVar(&adminAddr, "admin-addr", "", "serve /livez, /readyz, /metrics, /usage and /report on `HOST:PORT`")
+	flags.BoolVar(&options.Strict, "strict", false,
+		"exit 2 unless the engine confirms the file's buckets, and any recording works")
+	flags.DurationVar(&options.Grace, "grace", supervisor.DefaultGrace, "time from SIGTERM until the engine is killed")
 	return cmd
 }
 
@@ -158,7 +162,9 @@ func failWith(cmd *cobra.Command, code int, err error) error {
 
 func serveAdmin(listener net.Listener, run *wrap.Run) (stop func()) {
 	eager := prometheus.NewCounterFunc(prometheus.CounterOpts{
-		Name: "bucketwarm_eager_steps_total", Help: "Decode steps that a CUDA engine ran without a graph.",
+		Namespace: admin.Namespace,
+		Name:      "eager_steps_total",
+		Help:      "Decode steps that the engine ran without a graph.",
 	}, func() float64 { return float64(run.EagerSteps()) })
 	server := &http.Server{Handler: admin.Routes(run, eager), ReadHeaderTimeout: 10 * time.Second}
 	go server.Serve(listener) //nolint:errcheck // it retries until it is closed

@@ -140,6 +140,30 @@ func TestRunSavesWhileTheEngineServes(t *testing.T) {
 	w.await("the buckets", func() bool { return strings.Contains(w.file("b.yaml"), "decode:") })
 }
 
+func TestRunStopsWhileItChoosesTheBuckets(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	buckets, usage := filepath.Join(dir, "b.yaml"), filepath.Join(dir, "b.usage.csv")
+	const text = "limits: {max_num_seqs: 8, max_num_batched_tokens: 64}\nbuckets: {prefill: [[1, 8]]}\n"
+	// The choice reads the usage beside the file, and so lasts for as long as this pipe is open.
+	if err := errors.Join(os.WriteFile(buckets, []byte(text), 0o600), syscall.Mkfifo(usage, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	w := startWrapped(t, "bucketwarm", "VLLM_HPU_BUCKET_CFG="+buckets+" run --engine vllm -- echo started")
+	w.await("the choice to begin", func() bool {
+		pipe, err := os.OpenFile(usage, os.O_WRONLY|syscall.O_NONBLOCK, 0)
+		if err == nil {
+			t.Cleanup(func() { _ = pipe.Close() })
+		}
+		return err == nil
+	})
+	w.signal(syscall.SIGTERM)
+	w.exits(143)
+	if started := w.file("stdout"); started != "" {
+		t.Errorf("the engine was started: %q", started)
+	}
+}
+
 func TestRunEndsAfterItsGraceThoughNobodyReadsItsOutput(t *testing.T) {
 	t.Parallel()
 	reader, writer, err := os.Pipe()

@@ -45,8 +45,12 @@ type Definition struct {
 	// LimitFlags has the engine's flag for each limit whose name, with dashes, is not that flag.
 	LimitFlags map[string]string
 	// CacheEnv, if set, lists the variables that keep the engine's compile cache in dir, as
-	// NAME=VALUE. The engine should keep that cache within maxBytes, if it can be told to.
+	// NAME=VALUE. The engine should keep that cache within maxBytes, if it can be told to. If the
+	// user has set the first of them, none is added.
 	CacheEnv func(dir string, maxBytes int64) []string
+	// CacheKey, if set, lists what else a compiled graph depends on, besides the model and the
+	// installed packages, that the engine would not notice a change of.
+	CacheKey func(cmdline.Command) []string
 	// FixedKVCache means that the size of the KV cache does not depend on max_num_seqs.
 	FixedKVCache bool
 	// Saved says how to import the engine's saved files. It is nil if they cannot be imported.

@@ -45,7 +45,7 @@ func (r *Run) checkFileEngine() error {
 // done, and leaves the work to end by itself.
 func (r *Run) choose(ctx context.Context, origin configfiles.Origin, rules bucketing.Rules) (calibrate.Choice, error) {
 	config := r.config
-	config.Rules, config.Model = rules, origin.Model
+	config.Rules, config.Model, config.Reported = rules, origin.Model, origin
 	var choice calibrate.Choice
 	chosen := make(chan error, 1)
 	go func() {
@@ -72,7 +72,7 @@ func (r *Run) inForce(origin configfiles.Origin, rules bucketing.Rules, held cal
 		status.Expected = held.Expected
 	})
 	if held.FromFile {
-		r.log.Info().Int("graphs", len(bucketing.Graphs(rules, held.Buckets))).
+		r.log.Info().Str("file", held.Path).Int("graphs", len(bucketing.Graphs(rules, held.Buckets))).
 			Int("own_graphs", len(bucketing.Graphs(rules, rules.Default()))).
 			Msg("the engine has confirmed the buckets")
 	}
@@ -107,6 +107,7 @@ func (r *Run) startRecording() error {
 	if err != nil {
 		return err
 	}
+	saver.WatchHistory(r.options.Auto)
 	r.saver, r.recording = saver, true
 	return nil
 }

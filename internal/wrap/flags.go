@@ -12,6 +12,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/calibrate"
+	"github.com/bucketwarm/bucketwarm/calibrate/auto"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
@@ -33,6 +34,8 @@ type flagDriver struct {
 	run        *Run
 	deployment flagDeployment
 
+	// earlier is what the bucket file or the history says of an earlier start.
+	earlier configfiles.Origin
 	// args are those of the current start, and given is the list in them, if there is one.
 	args      []string
 	given     *list
@@ -72,7 +75,7 @@ func (d *flagDriver) startRecording() error {
 	if r.options.Command.InShell() {
 		return r.cannotRecord(errInShell)
 	}
-	if _, _, err := d.deployment.Record(r.ownCommand()); err != nil {
+	if _, _, err := d.deployment.Record(r.command); err != nil {
 		return r.cannotRecord(err)
 	}
 	return r.startRecording()
@@ -82,20 +85,29 @@ func (d *flagDriver) startRecording() error {
 // for the engine's own list.
 func (d *flagDriver) firstList(ctx context.Context) (*list, error) {
 	r := d.run
-	if r.file == nil {
+	if !r.mayApply() {
 		return nil, nil
 	}
 	if r.options.Command.InShell() {
-		return nil, r.config.FallBack(errInShell)
+		return nil, r.fallBack(errInShell)
 	}
-	if err := cmp.Or(r.checkFileEngine(), r.settings.Unmodelled); err != nil {
-		return nil, r.config.FallBack(err)
+	if r.settings.Unmodelled != nil {
+		return nil, r.fallBack(r.settings.Unmodelled)
 	}
-	expected := engines.Report{Version: r.settings.Version, Limits: d.deployment.Expect(r.file.Limits)}
-	origin := r.origin(expected).Or(r.file.Origin)
+	if r.file != nil {
+		d.earlier = r.file.Origin
+	} else {
+		d.earlier, _ = auto.Recall(r.options.Env.AutoDir, r.origin(engines.Report{Limits: r.settings.Limits}))
+	}
+	expected := engines.Report{Version: r.settings.Version, Limits: d.deployment.Expect(d.earlier.Limits)}
+	origin := r.origin(expected).Or(d.earlier)
 	rules, err := r.rulesFor(origin)
+	if _, unknown := errors.AsType[*bucketing.MissingLimitsError](err); unknown && r.file == nil {
+		r.log.Info().Msg("chose the engine's own list, since no earlier start has shown its limits")
+		return nil, nil
+	}
 	if err != nil {
-		return nil, r.config.FallBack(d.explain(err))
+		return nil, r.fallBack(d.explain(err))
 	}
 	return d.choose(ctx, origin, rules)
 }
@@ -125,20 +137,21 @@ func (d *flagDriver) choose(ctx context.Context, origin configfiles.Origin, rule
 // launchOn returns the start on the given list, or on the engine's own if that is nil.
 func (d *flagDriver) launchOn(ctx context.Context, given *list) (launch, error) {
 	r := d.run
-	l := launch{command: r.ownCommand()}
+	l := launch{command: r.command}
 	d.given = nil
 	if given != nil {
 		command, held, err := d.deployment.Apply(ctx, l.command, given.rules, given.Buckets)
 		if err == nil {
 			given.Buckets = held
 			l.command, d.given = command, given
-		} else if err := r.config.FallBack(err); err != nil {
+		} else if err := r.fallBack(err); err != nil {
 			return launch{}, err
 		}
 	}
 	if r.isRecording() {
 		var err error
-		if l.command, l.log, err = d.deployment.Record(l.command); err != nil {
+		l.command, l.log, err = d.deployment.Record(l.command)
+		if err != nil {
 			return launch{}, err
 		}
 		l.log.OnTime = d.addTime
@@ -159,7 +172,7 @@ func (d *flagDriver) restart(given *list) (*launch, error) {
 
 // fallBack starts the engine again on its own list, unless the run is strict.
 func (d *flagDriver) fallBack(cause error) (*launch, error) {
-	if err := d.run.config.FallBack(cause); err != nil {
+	if err := d.run.fallBack(cause); err != nil {
 		return nil, err
 	}
 	return d.restart(nil)
@@ -174,8 +187,8 @@ func (d *flagDriver) check(facts enginelog.Facts) (*launch, error) {
 	report := d.deployment.Started(facts, expected, d.given != nil)
 	origin := r.origin(report)
 	if d.given != nil {
-		// This keeps the file's own list if it still applies, but no mode that the engine has turned off.
-		if filled := origin.Or(r.file.Origin); filled.Limits == origin.Limits {
+		// This keeps the earlier own list if it still applies, but no mode that the engine has turned off.
+		if filled := origin.Or(d.earlier); filled.Limits == origin.Limits {
 			origin = filled
 		}
 	}
@@ -236,7 +249,7 @@ func (d *flagDriver) harm(rules bucketing.Rules, kept bucketing.Set) error {
 	if rules.Limits() == given.rules.Limits() && slices.Equal(kept, given.Buckets) {
 		return nil
 	}
-	criteria := d.run.file.Criteria.For(rules)
+	criteria := given.Criteria.For(rules)
 	accepted := bucketing.Assess(given.rules, given.Buckets, nil, criteria).WorstSlowdown
 	criteria.MaxSlowdown = max(criteria.MaxSlowdown, accepted)
 	verdict := bucketing.Assess(rules, kept, nil, criteria)

@@ -2,6 +2,7 @@ package wrap
 
 import (
 	"context"
+	"fmt"
 
 	"github.com/bucketwarm/bucketwarm/calibrate"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
@@ -15,7 +16,7 @@ import (
 type driver interface {
 	// prepare returns the first start, having done all that can fail before a model is loaded.
 	prepare(ctx context.Context) (launch, error)
-	// check is called once for each start, when the engine has logged its list or is ready. It
+	// check is called once for each start, when the engine is ready. It
 	// returns another start to make in its place, if any. An error ends the run.
 	check(facts enginelog.Facts) (*launch, error)
 	// failed is called in place of check if the engine exits by itself before that.
@@ -31,13 +32,29 @@ type launch struct {
 	log     enginelog.Options
 }
 
-// applies and records say what the environment asks for.
-func (r *Run) applies() bool { return r.options.Env.BucketPath != "" && !r.options.Env.Calibrate }
-func (r *Run) records() bool { return r.options.Env.Calibrate || r.options.Env.RecordPath != "" }
-func (r *Run) hasWork() bool { return r.applies() || r.records() }
+// records reports whether the environment asks for the traffic to be recorded.
+func (r *Run) records() bool {
+	env := r.options.Env
+	return env.Calibrate || env.RecordPath != "" || env.AutoDir != ""
+}
 
-// mayApply reports whether there is anything to choose buckets from.
-func (r *Run) mayApply() bool { return r.file != nil }
+// hasWork reports whether it asks for anything at all.
+func (r *Run) hasWork() bool { return r.records() || r.options.Env.BucketPath != "" }
+
+// mayApply reports whether there is a file or a history to choose buckets from.
+func (r *Run) mayApply() bool {
+	return r.file != nil || r.options.Env.AutoDir != "" && !r.options.Env.Calibrate
+}
+
+// fallBack says why the engine keeps its own list. A strict run returns that as an error if it was
+// given a file. To a history, the own list is always a right answer.
+func (r *Run) fallBack(cause error) error {
+	if r.file != nil {
+		return r.config.FallBack(cause)
+	}
+	r.log.Warn().Err(cause).Msg("starting on the default buckets")
+	return nil
+}
 
 // prepare understands the command, and picks its driver.
 func (r *Run) prepare(ctx context.Context) (launch, error) {
@@ -45,7 +62,7 @@ func (r *Run) prepare(ctx context.Context) (launch, error) {
 	if err != nil {
 		return launch{}, err
 	}
-	r.config = calibrate.Config{Env: r.options.Env, Model: r.settings.Model, Strict: r.options.Strict, Log: r.log}
+	r.config = calibrate.Config{Env: r.options.Env, Auto: r.options.Auto, Strict: r.options.Strict, Log: r.log}
 	r.watched = !r.options.Unwatched
 
 	switch deployment := deployment.(type) {
@@ -54,12 +71,27 @@ func (r *Run) prepare(ctx context.Context) (launch, error) {
 	case flagDeployment:
 		r.driver = newFlagDriver(r, deployment)
 	default:
+		if dir := r.options.Env.AutoDir; dir != "" && dir != r.options.Command.Getenv("BUCKETWARM_AUTO") {
+			return launch{}, fmt.Errorf("%s plans for itself: give --auto to it, after --", r.engine.Name)
+		}
 		r.driver = bystander{r.options.Command}
 		return r.driver.prepare(ctx)
 	}
 	r.watched = r.watched || r.hasWork()
-	if r.file, err = r.config.Load(); err != nil {
+	r.command = r.options.Command
+	if r.hasWork() {
+		// An engine may warn of variables with its prefix that it does not know.
+		r.command = r.withCompileCache(r.command.WithoutEnv("VLLM_HPU_CALIBRATE_BUCKETS", "VLLM_HPU_BUCKET_CFG"))
+	}
+	r.file, err = r.config.Load()
+	if err != nil {
 		return launch{}, err
+	}
+	if mismatch := r.checkFileEngine(); mismatch != nil {
+		if err := r.fallBack(mismatch); err != nil {
+			return launch{}, err
+		}
+		r.file = nil
 	}
 	return r.driver.prepare(ctx)
 }
@@ -88,15 +120,6 @@ func (r *Run) open() (engines.Deployment, error) {
 	// Many servers log their start as this one does.
 	r.engine.LogFormat = func() enginelog.Format { return enginelog.Format{Rules: vllmserve.LogRules} }
 	return nil, nil
-}
-
-// ownCommand is the user's command. It lacks our variables, since an engine may warn of those that
-// have its prefix.
-func (r *Run) ownCommand() cmdline.Command {
-	if !r.hasWork() {
-		return r.options.Command
-	}
-	return r.options.Command.WithoutEnv("VLLM_HPU_CALIBRATE_BUCKETS", "VLLM_HPU_BUCKET_CFG")
 }
 
 // bystander is the driver of a command that is only supervised.

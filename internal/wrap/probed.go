@@ -42,13 +42,7 @@ func newProbeDriver(run *Run, deployment engines.ByProbe) *probeDriver {
 
 func (d *probeDriver) prepare(context.Context) (launch, error) {
 	r := d.run
-	own := launch{command: r.ownCommand()}
-	if err := r.checkFileEngine(); err != nil {
-		r.file = nil
-		if err := r.config.FallBack(err); err != nil {
-			return launch{}, err
-		}
-	}
+	own := launch{command: r.command}
 	if !r.mayApply() && !r.records() {
 		return own, nil
 	}
@@ -75,7 +69,7 @@ func (d *probeDriver) prepare(context.Context) (launch, error) {
 func (d *probeDriver) giveUp(cause error) error {
 	r := d.run
 	if r.mayApply() {
-		if err := r.config.FallBack(cause); err != nil {
+		if err := r.fallBack(cause); err != nil {
 			return err
 		}
 	}
@@ -175,7 +169,7 @@ func (d *probeDriver) Choose(report engines.Report) (bucketing.Set, engines.Repl
 func (d *probeDriver) choose(p *replica) (calibrate.Choice, error) {
 	r, fixed := d.run, p.report.Fixed
 	if len(fixed) == len(phases) {
-		return calibrate.Choice{}, r.config.FallBack(errors.New(fixed[bucketing.Prefill]))
+		return calibrate.Choice{}, r.fallBack(errors.New(fixed[bucketing.Prefill]))
 	}
 	r.compareLimits(p.report.Limits)
 	choice, err := r.choose(r.stopping, p.origin, p.rules)
@@ -189,7 +183,7 @@ func (d *probeDriver) choose(p *replica) (calibrate.Choice, error) {
 		}
 		if len(choice.Buckets.Phase(phase)) == 0 {
 			cause := errors.New("the engine cannot run on a set that lacks a phase: unset BUCKETWARM_COVER")
-			return calibrate.Choice{}, r.config.FallBack(cause)
+			return calibrate.Choice{}, r.fallBack(cause)
 		}
 	}
 	return choice, nil
@@ -216,7 +210,7 @@ func (p *replica) Installed(held bucketing.Set, cause error) {
 	}
 	if p.choice.FromFile && !slices.Equal(held, p.choice.Buckets) {
 		p.choice = calibrate.Choice{}
-		r.refuse(r.config.FallBack(cmp.Or(cause, errors.New("the engine did not take the buckets"))))
+		r.refuse(r.fallBack(cmp.Or(cause, errors.New("the engine did not take the buckets"))))
 	}
 	p.choice.Buckets = held
 

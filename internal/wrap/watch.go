@@ -122,7 +122,7 @@ func (r *Run) watch(a *attempt) (again *launch) {
 func (r *Run) look(a *attempt) (again *launch) {
 	facts := a.log.Facts()
 	facts.Ready = facts.Ready || closed(a.health.answered) && !facts.Starting
-	if !a.checked && (facts.Ready || facts.Settled) {
+	if !a.checked && facts.Ready {
 		a.checked = true
 		again, err := r.driver.check(facts)
 		r.refuse(err)

@@ -19,6 +19,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/calibrate"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
@@ -34,6 +35,8 @@ type Options struct {
 	Command cmdline.Command
 	// Env says what to apply and what to record. Command.Env is not read for that.
 	Env configfiles.Env
+	// Auto has the preference and the budgets for plans under [configfiles.Env.AutoDir].
+	Auto plan.Options
 	// Strict makes an error of every fall-back to the engine's own list, and of a failure to record.
 	Strict bool
 	// ShowSteps passes on the lines that were switched on for recording.
@@ -57,7 +60,9 @@ type Run struct {
 	// engine has no name if the command is only supervised.
 	engine   engines.Definition
 	settings engines.Settings
-	driver   driver
+	// command starts the engine on its own list, unrecorded.
+	command cmdline.Command
+	driver  driver
 	// watched is false if nothing depends on the engine's state.
 	watched bool
 
@@ -177,6 +182,9 @@ func (r *Run) Status() admin.Status {
 	defer r.mu.Unlock()
 	status := r.status
 	status.Graphs = status.Warmed + status.Misses
+	if r.saver != nil {
+		status.RestartGain = r.saver.RestartGain()
+	}
 	return status
 }
 

@@ -29,22 +29,43 @@ func (c Command) LookPath(program string) string {
 //
 // program is the name of the engine's own executable, which is installed beside its Python.
 func (c Command) Installed(program, pattern string) []string {
-	c = c.Inner()
-	dirs := filepath.SplitList(c.Getenv("PYTHONPATH"))
-	path := c.LookPath(c.Args[0])
-	if name := filepath.Base(path); name == program || strings.HasPrefix(name, "python") {
-		prefix := filepath.Dir(filepath.Dir(path))
-		dirs = append(dirs,
-			filepath.Join(prefix, "lib/python3*/*-packages"),
-			filepath.Join(prefix, "local/lib/python3*/*-packages"))
-	}
-	for _, dir := range dirs {
+	for _, dir := range c.Inner().packageDirs(program) {
 		found, err := filepath.Glob(filepath.Join(dir, pattern))
 		if err == nil && len(found) > 0 {
 			return found
 		}
 	}
 	return nil
+}
+
+// packageDirs returns patterns for the folders that the command's Python imports from.
+func (c Command) packageDirs(program string) []string {
+	dirs := filepath.SplitList(c.Getenv("PYTHONPATH"))
+	path := c.LookPath(c.Args[0])
+	name := filepath.Base(path)
+	if name != program && !strings.HasPrefix(name, "python") {
+		return dirs
+	}
+	prefix := filepath.Dir(filepath.Dir(path))
+	return append(dirs,
+		filepath.Join(prefix, "lib/python3*/*-packages"),
+		filepath.Join(prefix, "local/lib/python3*/*-packages"))
+}
+
+// InstalledPackages names the Python distributions, with their versions, that are installed beside the
+// command's program. Behind a script it takes those of the python3 on the command's PATH.
+func (c Command) InstalledPackages() []string {
+	c = c.Inner()
+	python := Command{Args: []string{"python3"}, Env: c.Env}
+	var names []string
+	for _, dir := range slices.Concat(c.packageDirs(filepath.Base(c.Args[0])), python.packageDirs("")) {
+		found, _ := filepath.Glob(filepath.Join(dir, "*.dist-info")) // a folder with an odd name holds none
+		for _, path := range found {
+			names = append(names, filepath.Base(path))
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // Version is a release's major, minor and patch number.

@@ -31,9 +31,6 @@ type Facts struct {
 	RefusedList bool
 	// FullGraphs is how many decode graphs it captured besides those of Listed.
 	FullGraphs int
-	// Settled means that the engine has logged all its limits and lists, so they can be judged
-	// before it is ready.
-	Settled bool
 	// Warmed counts the graphs that have been warmed.
 	Warmed int
 	// WarmupSeconds and GraphBytes are what warmup took on one rank, by the engine's own account.

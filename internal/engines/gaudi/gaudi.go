@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io/fs"
 	"strconv"
-	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	rules "github.com/bucketwarm/bucketwarm/bucketing/gaudi"
@@ -42,6 +41,7 @@ var Definition = engines.Definition{
 		"size_multiple":      "the same model",
 	},
 	CacheEnv:     cacheEnv,
+	CacheKey:     cacheKey,
 	FixedKVCache: true,
 	Saved: &engines.SavedFiles{
 		Advice: "start the engine with VLLM_PROFILER_ENABLED=true and give its server_events_*.json files, " +
@@ -71,22 +71,7 @@ func handOver(path string) []string {
 	return []string{"VLLM_BUCKETING_FROM_FILE=" + path, noSlicing}
 }
 
-// cacheEnv sets up the recipe cache: its folder, whether to empty it first, and its size in megabytes.
-func cacheEnv(dir string, maxBytes int64) []string {
-	return []string{fmt.Sprintf("PT_HPU_RECIPE_CACHE_CONFIG=%s,False,%d", dir, max(1, maxBytes>>20))}
-}
-
-// devicePresent looks for Habana's PCI vendor id, since other accelerators are in the same class.
-func devicePresent(root fs.FS) bool {
-	vendors, _ := fs.Glob(root, "sys/class/accel/accel*/device/vendor") // the pattern is valid
-	for _, path := range vendors {
-		id, err := fs.ReadFile(root, path)
-		if err == nil && strings.TrimSpace(string(id)) == "0x1da3" {
-			return true
-		}
-	}
-	return false
-}
+func devicePresent(root fs.FS) bool { return len(deviceModels(root)) > 0 }
 
 type deployment struct{ settings engines.Settings }
 
@@ -101,11 +86,11 @@ func read(cmd cmdline.Command) (engines.Deployment, error) {
 	if batch := cmdline.ParseNumber(cmd.Getenv("VLLM_PROMPT_BS_BUCKET_MAX")); batch > 1 {
 		settings.Limits.MaxPrefillBatch = batch
 	}
-	bucketing := cmd.Getenv("VLLM_ENABLE_BUCKETING")
+	bucketed := cmd.Getenv("VLLM_ENABLE_BUCKETING")
 	switch {
 	case flags.Has("--enforce-eager"):
 		settings.Unmodelled = errEager
-	case bucketing != "" && !configfiles.IsOn(bucketing):
+	case bucketed != "" && !configfiles.IsOn(bucketed):
 		settings.Unmodelled = unmodelled("VLLM_ENABLE_BUCKETING=false")
 	case configfiles.IsOn(cmd.Getenv("VLLM_MERGED_PREFILL")):
 		settings.Unmodelled = unmodelled("VLLM_MERGED_PREFILL")

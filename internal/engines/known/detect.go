@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 )
@@ -93,20 +93,23 @@ func engineFlags(choices []engines.Definition) string {
 	return strings.Join(flags, " or ")
 }
 
-// Expect returns the engine that a command starts, and the limits that it should run under with a
-// bucket file that has the given limits. name and likely are as for [Open] and [Detect]. If the
-// command shows a mode that is not modelled, the error wraps [errors.ErrUnsupported].
-func Expect(name, likely string, cmd cmdline.Command, file bucketing.Limits) (string, bucketing.Limits, error) {
+// Expect returns the engine that a command starts, its installed version if that can be told, and the
+// limits that it should run under with a bucket file of the given origin. With no name, it is taken
+// to be the file's engine unless the command is another's. If the command shows a mode that is not
+// modelled, the origin is still returned, with an error that wraps [errors.ErrUnsupported].
+func Expect(name string, cmd cmdline.Command, file configfiles.Origin) (configfiles.Origin, error) {
 	if name == "" {
-		engine, err := Detect(cmd, likely)
+		engine, err := Detect(cmd, file.Engine)
 		if err != nil {
-			return "", bucketing.Limits{}, err
+			return configfiles.Origin{}, err
 		}
 		name = engine.Name
 	}
 	_, deployment, err := Open(name, cmd)
 	if err != nil {
-		return "", bucketing.Limits{}, err
+		return configfiles.Origin{}, err
 	}
-	return name, deployment.Expect(file), deployment.Settings().Unmodelled
+	settings := deployment.Settings()
+	expected := configfiles.Origin{Engine: name, EngineVersion: settings.Version, Limits: deployment.Expect(file.Limits)}
+	return expected, settings.Unmodelled
 }
