@@ -152,6 +152,13 @@ func (r *Rules) SizeLists() []bucketing.SizeList {
 		}
 		return max(shape.Size(), shortest)
 	}
+
+	// An own list that is not the usual one may come from a model whose kernels take only some
+	// sizes, as fused MoE does. Nothing but those sizes is then known to run.
+	if own := r.Default(); !slices.Equal(own, r.usualList()) {
+		decodes.Only = own.Sizes(bucketing.Decode)
+		prefills.Only = own.Sizes(bucketing.Prefill)
+	}
 	return []bucketing.SizeList{decodes, prefills}
 }
 

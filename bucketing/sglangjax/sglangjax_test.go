@@ -8,6 +8,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/internal/sizelist"
+	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/bucketing/sglangjax"
 )
 
@@ -65,6 +66,16 @@ func TestAListOfTheLimitsAloneIsCoveredButTooSlow(t *testing.T) {
 	rules := newRules(t, limits{MaxNumSeqs: 32, MaxNumBatchedTokens: 1024}, nil)
 	if got := bucketing.Assess(rules, nil, nil, bucketing.Criteria{}); !got.Covered || got.Safe || got.Graphs != 2 {
 		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAnUnusualOwnListIsOnlyThinned(t *testing.T) {
+	fusedMoE := tokens(128, 256, 512, 1024).Union(requests(16, 32, 64, 128))
+	rules := newRules(t, limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 1024}, fusedMoE)
+	usage := bucketing.Usage{bucketing.DecodeShape(40, 0): 5000, bucketing.PrefillShape(1, 300, 0): 500}
+	result, err := plan.Plan(rules, usage, plan.Options{Prefer: plan.PreferLatency})
+	if err != nil || len(result.Buckets.Without(fusedMoE)) > 0 {
+		t.Errorf("got %v, %v", result.Buckets, err)
 	}
 }
 

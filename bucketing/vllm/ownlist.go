@@ -60,7 +60,8 @@ func (r *Rules) estimateOwnList(version string) (listed bucketing.Set, release s
 func (r *Rules) captured(listed bucketing.Set) bucketing.Set {
 	if !r.separate && r.width > 1 {
 		largest := r.largestTokens(listed)
-		var rounded []int
+		// The newer model runner rounds only its decodes, so other steps keep a graph up to the end.
+		rounded := []int{max(r.multiple, largest/r.multiple*r.multiple)}
 		for _, bucket := range listed {
 			if size := bucketing.RoundUp(r.Tokens(bucket), r.multiple); size <= largest {
 				rounded = append(rounded, size)

@@ -78,7 +78,7 @@ func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 	// A ceiling may be the end of a list that the user gave, which an estimate would stop short of.
 	r.longestPrefill = sizelist.Largest(ownList, bucketing.Prefill)
 	if r.estimate != "" && r.userCeiling(bucketing.Prefill) > 0 && limits.GraphMode != bucketing.DecodeGraphs {
-		r.longestPrefill = r.ceiling(bucketing.Prefill) / r.multiple * r.multiple
+		r.longestPrefill = max(r.longestPrefill, r.ceiling(bucketing.Prefill)/r.multiple*r.multiple)
 	}
 
 	prefills := bucketing.Interval{Max: r.longestPrefill}
@@ -221,27 +221,26 @@ func (r *Rules) SizeLists() []bucketing.SizeList {
 		lastPrefill = 0
 	}
 	if r.separate {
-		return []bucketing.SizeList{
-			sizelist.ForPhase(bucketing.Decode, r.multiple/r.width, r.widestDecode/r.width, r.fullBatch()/r.width),
-			sizelist.ForPhase(bucketing.Prefill, r.ranks(), r.longestPrefill, lastPrefill),
-		}
+		decodes := sizelist.ForPhase(bucketing.Decode, r.multiple/r.width, r.widestDecode/r.width, r.fullBatch()/r.width)
+		decodes.Headroom = 1
+		return []bucketing.SizeList{decodes, sizelist.ForPhase(bucketing.Prefill, r.ranks(), r.longestPrefill, lastPrefill)}
 	}
 
-	// The one list is cut at the widest decode, so that it has exactly that size. vLLM never tries
-	// the next size up, and a size above max_num_seqs has no full graph.
+	// vLLM never tries the next size up, and a size above a full batch has no full graph. So the one
+	// list is cut where a decode must find its size: at the widest that is required, and at a full batch.
 	part := func(after, required, last int) bucketing.SizeList {
 		return bucketing.SizeList{
 			After: after, Required: required, Last: last, Step: r.multiple, Size: r.Tokens, Buckets: r.Buckets,
 		}
 	}
-	last := lastPrefill
-	if r.fullBatch()-r.widestDecode >= r.multiple {
-		last = r.fullBatch()
+	fullBatch := r.fullBatch() / r.multiple * r.multiple
+	widerDecodes := part(r.widestDecode, 0, fullBatch)
+	widerDecodes.Headroom = 1
+	longer := part(fullBatch, 0, lastPrefill)
+	if r.longestPrefill > fullBatch {
+		longer.Required = r.longestPrefill
 	}
-	return []bucketing.SizeList{
-		part(0, r.widestDecode, r.widestDecode),
-		part(r.widestDecode, r.longestPrefill, max(last, r.widestDecode)),
-	}
+	return []bucketing.SizeList{part(0, r.widestDecode, r.widestDecode), widerDecodes, longer}
 }
 
 // Sizes returns the distinct token counts of the graphs that vLLM captures for buckets.

@@ -7,6 +7,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/internal/sizelist"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
 	"github.com/bucketwarm/bucketwarm/bucketing/sglangjax"
@@ -64,7 +65,20 @@ func drawUsage(t *rapid.T, limits bucketing.Limits) bucketing.Usage {
 	return usage
 }
 
-func TestAPlanIsSafeAndHoldsWhatTheOwnListHolds(t *testing.T) {
+func largestTokens(rules bucketing.Rules, set bucketing.Set) int {
+	width := 1 + rules.Limits().SpeculativeTokens
+	return max(sizelist.Largest(set, bucketing.Prefill), width*sizelist.Largest(set, bucketing.Decode))
+}
+
+// allowedTokens is the largest graph that the own list, the user or a recorded decode asks for.
+func allowedTokens(rules bucketing.Rules, usage bucketing.Usage) int {
+	limits := rules.Limits()
+	decodes := bucketing.NewSet(usage.Shapes()...).Phase(bucketing.Decode)
+	recorded := bucketing.RoundUp(largestTokens(rules, decodes), limits.SizeMultiple)
+	return max(largestTokens(rules, rules.Default()), limits.MaxCaptureSize, limits.MaxPrefillCaptureSize, recorded)
+}
+
+func TestAPlanHoldsWhatTheOwnListHoldsAndGoesNoFurtherThanNeeded(t *testing.T) {
 	seeded.Check(t, func(t *rapid.T) {
 		rules := drawRules(t)
 		usage := drawUsage(t, rules.Limits())
@@ -75,6 +89,10 @@ func TestAPlanIsSafeAndHoldsWhatTheOwnListHolds(t *testing.T) {
 		loaded, problems := rules.Load(result.Buckets)
 		if len(problems) > 0 || !slices.Equal(loaded, result.Buckets) {
 			t.Fatalf("%v loads as %v: %v", result.Buckets, loaded, problems)
+		}
+
+		if largest, allowed := largestTokens(rules, loaded), allowedTokens(rules, usage); largest > allowed {
+			t.Fatalf("%v has a graph of %d tokens, where %d were needed", loaded, largest, allowed)
 		}
 
 		planned := rules.Lookup(loaded)
