@@ -69,7 +69,7 @@ func (i *builtinInstance) URL() string  { return i.url }
 func (i *builtinInstance) Close() error { return i.shutDown() }
 
 // watchedBackend pauses a clock for the compiles of a backend, and notes how busy they keep the
-// machine. Read it only after the server has stopped.
+// machine. Read those figures only after the server has stopped.
 type watchedBackend struct {
 	server.Backend
 	info  device.Info

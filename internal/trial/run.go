@@ -34,11 +34,11 @@ type run struct {
 	parallelSpeedup float64
 }
 
-// requestSource gives the requests for an engine that serves up to longest tokens, or any if that is 0.
-type requestSource func(longest int) ([]workload.Request, error)
+// A load is the work that a run gives to a running engine. It returns a record of each request.
+type load func(Instance) ([]results.Record, error)
 
-// serve starts the engine, sends it some requests, and stops it.
-func (t *trial) serve(ctx context.Context, environ []string, clock *loadgen.Clock, source requestSource) (*run, error) {
+// serve starts the engine, gives it a load, and stops it.
+func (t *trial) serve(ctx context.Context, environ []string, clock *loadgen.Clock, work load) (*run, error) {
 	started := time.Now()
 	instance, err := t.Engine.Start(ctx, environ, clock)
 	if err != nil {
@@ -47,7 +47,7 @@ func (t *trial) serve(ctx context.Context, environ []string, clock *loadgen.Cloc
 	r := &run{timeToReady: time.Since(started), atReady: instance.Status(), parallelSpeedup: 1}
 	t.Log.Info().Msgf("ready after %.1f s", r.timeToReady.Seconds())
 
-	r.records, err = t.send(ctx, instance, clock, source)
+	r.records, err = work(instance)
 	if err := errors.Join(err, instance.Close()); err != nil {
 		return nil, err
 	}
@@ -62,6 +62,10 @@ func (t *trial) serve(ctx context.Context, environ []string, clock *loadgen.Cloc
 	return r, nil
 }
 
+// requestSource gives the requests for an engine that serves up to longest tokens, or any if that is 0.
+type requestSource func(longest int) ([]workload.Request, error)
+
+// send sends the requests of source at the pace of the workload. clock may be nil.
 func (t *trial) send(
 	ctx context.Context, instance Instance, clock *loadgen.Clock, source requestSource,
 ) ([]results.Record, error) {

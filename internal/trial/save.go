@@ -13,13 +13,17 @@ import (
 // save leaves the buckets to restart on in the file, and sets the trial's cost.
 func (t *trial) save(ctx context.Context, recording *run) error {
 	rules := recording.atEnd.Rules
-	// The table also holds what earlier runs recorded.
-	table, err := configfiles.ReadUsage(t.usagePath)
+	// The plan is made from the whole table, which also holds what earlier runs recorded.
+	store := configfiles.Store{UsagePath: t.usagePath, Origin: recording.traffic.Origin}
+	for id := range recording.traffic.Runs {
+		store.RunID = id // there is just the one
+	}
+	saved, err := store.Add(ctx, configfiles.Traffic{Times: t.cornerTimes})
 	if err != nil {
 		return err
 	}
 	settings := review.Settings{Rules: rules, Origin: recording.traffic.Origin, CostPath: t.CostPath}
-	subject, err := settings.Resolve(review.Inputs{Recording: table, UsagePath: t.usagePath})
+	subject, err := settings.Resolve(review.Inputs{Recording: saved.Recording, UsagePath: t.usagePath})
 	if err != nil {
 		return err
 	}

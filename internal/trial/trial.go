@@ -14,6 +14,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/loadgen"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
@@ -26,6 +27,8 @@ type trial struct {
 	spec                  workload.Spec
 	firstHalf, secondHalf []workload.Request
 
+	// cornerTimes were taken beside the traffic, and are saved with it. They may be nil.
+	cornerTimes bucketing.Times
 	// cost is what the plan was made by, and what prices every padding figure.
 	cost   *bucketing.CostModel
 	fitted bool // to the recorded times
@@ -145,7 +148,14 @@ func (t *trial) record(ctx context.Context) (*run, error) {
 		// A plan will replace the file, and completing it all the while would disturb the times.
 		environ = with(environ, coverVariable, "false")
 	}
-	recording, err := t.serve(ctx, environ, new(loadgen.Clock), t.firstHalfWithin)
+	clock := new(loadgen.Clock)
+	recording, err := t.serve(ctx, environ, clock, func(instance Instance) ([]results.Record, error) {
+		records, err := t.send(ctx, instance, clock, t.firstHalfWithin)
+		if err != nil {
+			return nil, err
+		}
+		return records, t.measureCorners(ctx, instance)
+	})
 	switch {
 	case err != nil:
 		return nil, err
@@ -169,6 +179,18 @@ func (t *trial) firstHalfWithin(longest int) ([]workload.Request, error) {
 	return t.firstHalf, err
 }
 
+// measureCorners sets t.cornerTimes, if the engine is the built-in one, has compiles to save, and is
+// to be planned for on its times.
+func (t *trial) measureCorners(ctx context.Context, instance Instance) (err error) {
+	builtin, ok := instance.(*builtinInstance)
+	if !ok || builtin.backend.info.Interprets || t.CostPath != "" {
+		return nil
+	}
+	t.Log.Info().Msg("timing a few large buckets, for the cost")
+	t.cornerTimes, err = timeCorners(ctx, builtin.backend, builtin.Rules())
+	return err
+}
+
 func (t *trial) measureFile(ctx context.Context) (*run, error) {
 	t.Log.Info().Msgf("restarting on %s", t.path)
 	measured, err := t.measure(ctx, with(t.environ(), bucketPathVariable, t.path))
@@ -190,5 +212,8 @@ func (t *trial) measureOwnList(ctx context.Context) (*run, error) {
 // measure sends the second half to a warm engine.
 func (t *trial) measure(ctx context.Context, environ []string) (*run, error) {
 	secondHalf := func(int) ([]workload.Request, error) { return t.secondHalf, nil }
-	return t.serve(ctx, with(environ, skipWarmupVariable, "false"), nil, secondHalf)
+	environ = with(environ, skipWarmupVariable, "false")
+	return t.serve(ctx, environ, nil, func(instance Instance) ([]results.Record, error) {
+		return t.send(ctx, instance, nil, secondHalf)
+	})
 }

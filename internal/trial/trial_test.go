@@ -20,7 +20,7 @@ import (
 	"github.com/bucketwarm/bucketwarm/device"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
 	"github.com/bucketwarm/bucketwarm/internal/builtin/decoder"
-	"github.com/bucketwarm/bucketwarm/internal/builtin/server"
+	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
@@ -145,14 +145,45 @@ func TestAHandWrittenFileNeedsForce(t *testing.T) {
 	}
 }
 
-// slow takes two seconds to compile a bucket.
-type slow struct{ server.Backend }
+type testGraph = device.RunFunc[decoder.Batch, decoder.Logits]
 
-func (slow) Info() device.Info { return device.Info{} }
-
-func (slow) Compile(context.Context, bucketing.Shape) (device.Graph[decoder.Batch, decoder.Logits], error) {
+// compileSlowly takes two seconds. Its graph takes a millisecond for each sequence, and there is no
+// memory for a prompt with context.
+func compileSlowly(_ context.Context, bucket bucketing.Shape) (testGraph, error) {
+	if bucket.Phase == bucketing.Prefill && bucket.Blocks > 0 {
+		return nil, device.ErrOutOfMemory
+	}
 	time.Sleep(2 * time.Second)
-	return nil, nil
+	return func(context.Context, decoder.Batch) (decoder.Logits, error) {
+		time.Sleep(time.Duration(bucket.Batch) * time.Millisecond)
+		return nil, nil
+	}, nil
+}
+
+var slow = device.CompileFunc[decoder.Batch, decoder.Logits](compileSlowly)
+
+func TestCorners(t *testing.T) {
+	set := bucketing.NewSet(slices.Concat(
+		must(bucketing.Product(bucketing.Prefill, []int{1}, []int{128}, []int{0})),
+		must(bucketing.Product(bucketing.Decode, []int{1, 2, 4}, []int{1}, []int{4, 8, 16})),
+	)...)
+	const want = "[(prefill, 1, 128) (decode, 1, 16) (decode, 2, 8) (decode, 4, 4) (decode, 4, 16)]"
+	if got := fmt.Sprint(corners(set)); got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestEveryCornerThatFitsInMemoryIsMeasured(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		rules := must(known.NewRules(known.Builtin, bucketing.Limits{MaxNumSeqs: 8}.Or(small), bucketing.Defaults{}))
+		cost := costfit.FromTimes(must(timeCorners(t.Context(), slow, rules)), small.BlockSize)
+		for _, bucket := range corners(rules.Default()).Phase(bucketing.Decode) {
+			least, most := cost.Bounds(bucket)
+			if least != most || math.Abs(least/float64(bucket.Batch)-1) > 0.02 {
+				t.Errorf("%v takes %g to %g ms", bucket, least, most)
+			}
+		}
+	})
 }
 
 type pauses struct {
@@ -166,7 +197,7 @@ func (p *pauses) Resume() { p.total += time.Since(p.since) }
 func TestTheClockStandsStillForCompiles(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		clock := new(pauses)
-		backend := (&watchedBackend{clock: clock}).watch(slow{})
+		backend := (&watchedBackend{clock: clock}).watch(slow)
 		for range 3 {
 			must(backend.Compile(t.Context(), bucketing.DecodeShape(1, 1)))
 			time.Sleep(time.Minute)
