@@ -35,10 +35,6 @@ type Status struct {
 	Criteria bucketing.Criteria
 	Cost     *bucketing.CostModel
 	Expected bucketing.Usage
-	// PlannedPaddingPct is not used.
-	//
-	// Deprecated: set Expected.
-	PlannedPaddingPct *float64
 	// RestartGain is the share of mean request latency that a restart on a new plan would save, from
 	// 0 to 1. It is nil while that is unknown.
 	RestartGain *float64
