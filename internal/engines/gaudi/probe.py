@@ -250,17 +250,17 @@ class Group:
             time.sleep(0.01)
         return False
 
-    def agree(self, own: Lists, ask: Callable[[], Answer]) -> Answer:
-        """Returns the same answer on every rank. Only the first rank calls ask."""
+    def agree(self, state: str, ask: Callable[[], Answer]) -> Answer:
+        """Returns the same answer on every rank. Only the first calls ask, so all must have its state."""
         if len(self.members) == 1:
             return ask()
-        self.store.set(self.members[self.rank], encode(own))
+        self.store.set(self.members[self.rank], state)
         proposal = ask() if self.rank == 0 else self.follow()
         if "buckets" in proposal:
             if not self.wait(self.members, MUSTER_SECONDS):
                 proposal = {"cause": "a rank has no working probe: run the engine under bucketwarm on every host"}
             elif len({self.store.get(member) for member in self.members}) > 1:
-                proposal = {"cause": "the ranks have different lists of their own"}
+                proposal = {"cause": "the ranks differ in their settings or their own lists"}
         return cast(Answer, json.loads(self.store.compare_set(self.decision, "", encode(proposal))))
 
     def follow(self) -> Answer:
@@ -324,13 +324,15 @@ class Probe:
         return result
 
     def choose(self) -> None:
-        own = read_lists(self.manager)
-        hello = {"settings": read_settings(self.runner), "own": own}
+        own, settings = read_lists(self.manager), read_settings(self.runner)
+        hello: dict[str, object] = {"settings": settings, "own": own}
         # An engine that skips its warmup makes the same lists twice.
         repeated = hello == self.hello
         if not repeated:
             self.hello, self.answer, self.link = hello, {}, None
-            self.answer = Group().agree(own, self.ask)
+            # Each host may keep the model under another path.
+            state = encode([own, settings | {"model_config.model": None}])
+            self.answer = Group().agree(state, self.ask)
         if "buckets" in self.answer:
             install(self.manager, self.answer["buckets"])
         if self.link is not None and not repeated:
