@@ -75,7 +75,7 @@ func (r *Rules) estimateOwnList(defaults bucketing.Defaults) error {
 		return err
 	}
 	r.ownList, _ = r.filter(listed)
-	r.estimate = release.name
+	r.estimate = release.name()
 	return nil
 }
 

@@ -1,8 +1,11 @@
 package gaudi
 
 import (
+	"errors"
 	"fmt"
 	"math"
+	"regexp"
+	"strconv"
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -13,7 +16,8 @@ const Main = "main"
 
 // A release is what sets one version's own list apart from the others'.
 type release struct {
-	name string
+	// minor is the 26 of 0.26. The main branch has none.
+	minor int
 	// decodeCeiling is the most decode blocks on the exponential list.
 	decodeCeiling func(limits bucketing.Limits) int
 	// addsWideSizes means that a ceiling above three times the cache gets further sizes.
@@ -26,24 +30,47 @@ type release struct {
 
 // releases has the newest release first.
 var releases = []release{
-	{name: "0.26", decodeCeiling: everyDecode, addsWideSizes: true},
-	{name: "0.24", decodeCeiling: everyDecode, addsWideSizes: true},
-	{name: "0.21", decodeCeiling: everyDecode},
-	{name: "0.19", decodeCeiling: thirdOfCacheEach, linearStopsAtCache: true, lacksPaddingAware: true},
-	{name: Main, decodeCeiling: threeCachesIfDense, addsWideSizes: true},
+	{minor: 26, decodeCeiling: everyDecode, addsWideSizes: true},
+	{minor: 24, decodeCeiling: everyDecode, addsWideSizes: true},
+	{minor: 21, decodeCeiling: everyDecode},
+	{minor: 19, decodeCeiling: thirdOfCacheEach, linearStopsAtCache: true, lacksPaddingAware: true},
 }
 
-// findRelease takes "0.26", "v0.26.0" and the like. With no version it gives the newest release.
+var mainBranch = release{decodeCeiling: threeCachesIfDense, addsWideSizes: true}
+
+// packageVersion matches what the engine's package calls itself, such as v0.26.0 or 0.19.1.post1.
+var packageVersion = regexp.MustCompile(`^v?(\d{1,4})\.(\d{1,4})(\D.*)?$`)
+
+// findRelease returns the release whose formulas are the best estimate for a version. That is the
+// newest release that is no newer, or Main for a build from source. With no version it is the newest.
 func findRelease(version string) (release, error) {
-	var names []string
+	if version == "" {
+		return releases[0], nil
+	}
+	match := packageVersion.FindStringSubmatch(version)
+	if version == Main || match != nil && strings.Contains(match[3], "dev") {
+		return mainBranch, nil
+	}
+	if match == nil {
+		return release{}, fmt.Errorf("%q is no version of %s: want a release such as %s, or %s",
+			version, Name, releases[0].name(), Main)
+	}
+	major, _ := strconv.Atoi(match[1]) // the pattern allows only short numbers
+	minor, _ := strconv.Atoi(match[2])
 	for _, r := range releases {
-		if version == "" || strings.HasPrefix(strings.TrimPrefix(version, "v")+".", r.name+".") {
+		if major > 0 || minor >= r.minor {
 			return r, nil
 		}
-		names = append(names, r.name)
 	}
-	return release{}, fmt.Errorf("the default set of %s %q is not known: want one of %s",
-		Name, version, strings.Join(names, ", "))
+	return release{}, fmt.Errorf("the default set of %s %s is not modelled, only that of %s and later: %w",
+		Name, version, releases[len(releases)-1].name(), errors.ErrUnsupported)
+}
+
+func (r release) name() string {
+	if r.minor == 0 {
+		return Main
+	}
+	return fmt.Sprint("0.", r.minor)
 }
 
 // threeCaches is how far past the cache some releases allow for shared prefixes.

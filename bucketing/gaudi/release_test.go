@@ -41,15 +41,18 @@ func TestEstimatesMatchEachRelease(t *testing.T) {
 }
 
 func TestVersionsAreTakenAsPeopleWriteThem(t *testing.T) {
-	for version, want := range map[string]string{"": "0.26", "v0.24.0": "0.24", "0.19.1.post1": "0.19", "main": "main"} {
+	for version, want := range map[string]string{
+		"": "0.26", "v0.24.0": "0.24", "0.19.1.post1": "0.19", "0.20.1rc0": "0.19", "0.31": "0.26", "1.0": "0.26",
+		"main": "main", "0.27.0.dev0": "main",
+	} {
 		rules := newRules(t, limits, bucketing.Defaults{Version: version})
 		if got := bucketing.TraitsOf(rules).Estimate; got != want {
 			t.Errorf("%q is taken for %q, want %q", version, got, want)
 		}
 	}
-	for _, version := range []string{"0.2", "0.260", "latest"} {
+	for _, version := range []string{"0.2", "0.17.1", "26", "latest"} {
 		_, err := gaudi.New(limits, bucketing.Defaults{Version: version})
-		if err == nil || !strings.Contains(err.Error(), "want one of 0.26") {
+		if err == nil || !strings.Contains(err.Error(), version) {
 			t.Errorf("%q gave %v", version, err)
 		}
 	}

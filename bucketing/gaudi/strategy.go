@@ -63,7 +63,7 @@ func (r release) dimensions(limits bucketing.Limits, defaults bucketing.Defaults
 		return r.stepped(limits, defaults)
 	case bucketing.PaddingAware:
 		if r.lacksPaddingAware {
-			return dimensions{}, fmt.Errorf("%s %s has no pad strategy: want exp or lin", Name, r.name)
+			return dimensions{}, fmt.Errorf("%s %s has no pad strategy: want exp or lin", Name, r.name())
 		}
 		return r.stepped(limits, defaults)
 	}
