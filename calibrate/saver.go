@@ -78,6 +78,7 @@ func NewSaver(env configfiles.Env, origin configfiles.Origin, log zerolog.Logger
 		calibration := newSink(calibrationTable, s.runID, log)
 		calibration.bucketPath = env.BucketPath
 		calibration.completes = !env.NoCover
+		calibration.listVariables = env.ListVariables()
 		s.sinks = append(s.sinks, calibration)
 	}
 	alreadySaved := env.Calibrate && atomicfile.SamePath(env.RecordPath, calibrationTable)

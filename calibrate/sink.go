@@ -25,6 +25,8 @@ type sink struct {
 	// bucketPath is set for a calibration, and completes if buckets are added to it for safety.
 	bucketPath string
 	completes  bool
+	// listVariables shape an estimate of the own list, so a file that has no reported list keeps them.
+	listVariables []string
 	// autoDir is set for the history, which names its own tables. tableStarted is when the present one
 	// was begun, and is zero if the next save needs a new one.
 	autoDir      string
@@ -78,6 +80,9 @@ func (s *sink) follow(engine *engineState, usage bucketing.Usage) {
 		return
 	}
 	s.store.BucketPath = s.bucketPath
+	if engine.origin.OwnList == nil {
+		s.store.Variables = s.listVariables
+	}
 	s.used = bucketing.Used(engine.rules, engine.buckets, usage)
 	if s.completes {
 		// The times change with every save, so the set is made safe for any plausible device instead.

@@ -141,10 +141,10 @@ func (r *Recording) checkRuns(path string) error {
 		return nil
 	}
 	reason := fmt.Sprintf("its runs have %d steps, and the table has %d", stated, steps)
-	if explained == 0 || stated-steps > explained || r.passesLimits() {
+	if stated-steps > explained || r.passesLimits() {
 		return &strayOriginError{path, reason, "runs"}
 	}
-	if 10*min(stated, steps) < 9*max(stated, steps) {
+	if explained == 0 || 10*min(stated, steps) < 9*max(stated, steps) {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("%s may be another table's origin: %s", originPath(path), reason))
 	}
 	return nil

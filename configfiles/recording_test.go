@@ -178,7 +178,8 @@ func TestAVersion1OriginIsCheckedByItsRuns(t *testing.T) {
 		"steps of no known run": {"a: 100", "decode,8,1,9,5000", doubted},
 		"far fewer steps":       {"a: 9000", "decode,8,1,9,5000", refused},
 		"past the limits":       {"a: 5100", "decode,16,1,9,5000", refused},
-		"another simulation":    {"simulated-0: 4999", "decode,8,1,9,5000", refused},
+		"a simulation and more": {"simulated-0: 4999", "decode,8,1,9,5000", doubted},
+		"another simulation":    {"simulated-0: 5001", "decode,8,1,9,5000", refused},
 		"another import":        {"import-0-0: 5001", "decode,8,1,9,5000", refused},
 	} {
 		path := saved(t, "u.csv", usageHeader+c.row)
