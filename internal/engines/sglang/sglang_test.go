@@ -54,7 +54,10 @@ func TestApply(t *testing.T) {
 	})
 	const serve = "new/bin/sglang serve"
 	for _, test := range []struct{ given, want string }{
-		{serve + " --cuda-graph-bs 1 8 --cuda-graph-max-bs=8", serve + " --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 32"},
+		{
+			serve + " --cuda-graph-bs 1 8 --cuda-graph-max-bs=8",
+			serve + " --cuda-graph-bs-decode 4 --cuda-graph-bs-prefill 32",
+		},
 		{"mid/bin/sglang serve", "mid/bin/sglang serve --cuda-graph-bs 4 --piecewise-cuda-graph-tokens 32"},
 		{"old/bin/python3 -m sglang.launch_server", "old/bin/python3 -m sglang.launch_server --cuda-graph-bs 4"},
 		{

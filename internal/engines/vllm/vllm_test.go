@@ -108,7 +108,8 @@ func TestApply(t *testing.T) {
 		{"old/bin/vllm serve m", "!vLLM 0.10.2"},
 	} {
 		buckets := bucketing.NewSet(bucketing.DecodeShape(4, 0), bucketing.PrefillShape(1, 32, 0))
-		enginetest.Applies(t, vllm.Definition, limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512}, buckets, test.given, test.want)
+		file := limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512}
+		enginetest.Applies(t, vllm.Definition, file, buckets, test.given, test.want)
 	}
 }
 

@@ -61,7 +61,9 @@ func Records(t *testing.T, engine engines.Definition, given, want string) {
 
 // Applies checks the command that applies buckets to given, under the limits that it has with a
 // file's. A want that starts with "!" is part of an error, which must be [errors.ErrUnsupported].
-func Applies(t *testing.T, engine engines.Definition, file bucketing.Limits, buckets bucketing.Set, given, want string) {
+func Applies(
+	t *testing.T, engine engines.Definition, file bucketing.Limits, buckets bucketing.Set, given, want string,
+) {
 	t.Helper()
 	opened := Open(t, engine, given)
 	var got cmdline.Command
