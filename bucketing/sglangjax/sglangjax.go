@@ -94,6 +94,18 @@ func (r *Rules) Traits() bucketing.Traits {
 	return bucketing.Traits{PrefillFirst: true, Estimate: r.estimate}
 }
 
+// Fallback implements [bucketing.Rules]. No step that the engine can run misses, but it has no way
+// to run one without a graph: JAX would compile for it.
+func (r *Rules) Fallback(shape bucketing.Shape) (bucketing.Shape, bool) {
+	bucket, _ := r.Base.Fallback(shape)
+	return bucket, true
+}
+
+// CanRun serves [bucketing.Runnable].
+func (r *Rules) CanRun(shape bucketing.Shape) bool {
+	return r.Base.CanRun(shape) && (shape.Phase == bucketing.Prefill || shape.Batch <= r.mostRequests)
+}
+
 // Load implements [bucketing.Rules].
 func (r *Rules) Load(buckets bucketing.Set) (bucketing.Set, []bucketing.Problem) {
 	loaded, problems := sizelist.Load(buckets, func(bucket bucketing.Shape) sizelist.Verdict {
