@@ -211,9 +211,11 @@ func (t *trial) measureOwnList(ctx context.Context) (*run, error) {
 
 // measure sends the second half to a warm engine.
 func (t *trial) measure(ctx context.Context, environ []string) (*run, error) {
-	secondHalf := func(int) ([]workload.Request, error) { return t.secondHalf, nil }
 	environ = with(environ, skipWarmupVariable, "false")
 	return t.serve(ctx, environ, nil, func(instance Instance) ([]results.Record, error) {
-		return t.send(ctx, instance, nil, secondHalf)
+		return t.send(ctx, instance, nil, t.wholeSecondHalf)
 	})
 }
+
+// wholeSecondHalf is the same for every run, so that the runs can be compared request by request.
+func (t *trial) wholeSecondHalf(int) ([]workload.Request, error) { return t.secondHalf, nil }
