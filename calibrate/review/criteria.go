@@ -41,25 +41,38 @@ func (s Settings) costs(subject Subject, peer Inputs) (judging, planning *bucket
 	}
 	// Times that are too few to fit still give the cost that holds for every plausible device.
 	fitted := costfit.FromTimes(subject.times(), blockSize)
-	measured := basisOf(fitted) == Measured
 	planning = withWarmupOf(fitted, stored)
-	if stored != nil && !measured {
+	if stored != nil && basisOf(fitted) != Measured {
 		planning = withWarmupOf(stored, fitted)
 	}
 
 	// The first release stored no cost in the files that it made safe: it used the reference cost.
-	reference := bucketing.ReferenceCost(blockSize)
 	switch {
-	case subject.File.Planned:
-		judging = cmp.Or(stored, reference)
-	case stored != nil && basisOf(stored) != Unmeasured:
+	case stored != nil:
 		judging = stored
-	case stored == nil && subject.File.ForSafety != nil && !measured:
-		judging = reference
+	case subject.File.Planned || subject.File.ForSafety != nil:
+		judging = bucketing.ReferenceCost(blockSize)
 	default:
-		judging = planning
+		judging = fitted
 	}
 	return withWarmupOf(judging, fitted), planning, nil
+}
+
+// Pricing gives the cost that padding and latency are worked out by. That is the one in Criteria,
+// unless it is unmeasured and times have been recorded since.
+func (s Subject) Pricing() bucketing.Criteria {
+	if s.basis() == MeasuredSince {
+		return s.PlanCriteria
+	}
+	return s.Criteria
+}
+
+func (s Subject) basis() Basis {
+	basis := basisOf(s.Criteria.Cost)
+	if basis == Unmeasured && basisOf(s.PlanCriteria.Cost) == Measured {
+		return MeasuredSince
+	}
+	return basis
 }
 
 // times are those of the recording, unless they were taken on another engine, or on buckets whose

@@ -12,8 +12,7 @@
 //
 // The cost and the bound come from the settings, then the bucket file, then the times in the usage
 // table. With none of these, a set must hold for every plausible device. Recorded times come
-// before the file's cost in two cases: for a new plan, and where a file that is not a plan has only
-// an unmeasured cost.
+// before the file's cost only for a new plan.
 package review
 
 import (

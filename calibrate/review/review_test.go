@@ -184,7 +184,8 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 		"a first plan with times": {nil, firstPlan, timed(t), "unmeasured", "times"},
 		"a released plan":         {nil, configfiles.File{Planned: true}, untimed, "reference", "unmeasured"},
 		"a released calibration":  {nil, configfiles.File{ForSafety: buckets}, untimed, "reference", "unmeasured"},
-		"a calibration":           {nil, configfiles.File{Criteria: unmeasured}, timed(t), "times", "times"},
+		"a calibration":           {nil, configfiles.File{Criteria: unmeasured}, timed(t), "unmeasured", "times"},
+		"written by hand, timed":  {nil, configfiles.File{}, timed(t), "times", "times"},
 		"times on other blocks":   {nil, configfiles.File{Origin: origin}, otherBlocks, "unmeasured", "unmeasured"},
 		"written by hand":         {nil, configfiles.File{}, untimed, "unmeasured", "unmeasured"},
 	} {
@@ -198,6 +199,22 @@ func TestCostComesFromSettingsThenFileThenTimes(t *testing.T) {
 		if remeasured := subject.Assess().Remeasured; (remeasured != nil) != wantRemeasured {
 			t.Errorf("%s: by the recorded times, %+v", name, remeasured)
 		}
+	}
+}
+
+func TestTimesRecordedSinceGiveTheFiguresButNotTheVerdict(t *testing.T) {
+	untimed := configfiles.Recording{Origin: origin, Usage: usage}
+	first, err := resolve(t, review.Settings{}, configfiles.File{}, untimed).Plan(plan.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	later := resolve(t, review.Settings{}, first.Subject.File, timed(t)).Assess()
+	if !later.Safe || later.WorstSlowdown != first.Verdict.WorstSlowdown || later.CostBasis != review.MeasuredSince {
+		t.Errorf("with times, the verdict is %+v", later)
+	}
+	if later.PaddingPct == first.Verdict.PaddingPct || later.PaddingPct != later.Remeasured.PaddingPct {
+		t.Errorf("padding was %v%%, is %v%%, and by the times %+v",
+			first.Verdict.PaddingPct, later.PaddingPct, later.Remeasured)
 	}
 }
 

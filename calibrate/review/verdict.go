@@ -50,6 +50,9 @@ const (
 	Measured Basis = "measured"
 	// Unmeasured means that nothing was timed, so any plausible cost may hold.
 	Unmeasured Basis = "unmeasured"
+	// MeasuredSince means that the set was made while nothing was timed, and is still judged so, but
+	// that padding and latency are by the times recorded since.
+	MeasuredSince Basis = "measured since"
 )
 
 func basisOf(cost *bucketing.CostModel) Basis {
@@ -73,9 +76,9 @@ func (s Subject) Assess() Verdict {
 	)
 	usage := s.Usage()
 	work.Go(func() { verdict = s.AssessAlone() })
-	work.Go(func() { own = bucketing.Assess(s.Rules, s.Rules.Default(), usage, s.Criteria) })
+	work.Go(func() { own = s.assess(s.Rules.Default()) })
 	if len(usage) > 0 {
-		latencyPct = plan.Forecast(s.Rules, usage, s.Criteria, s.File.Buckets, s.Rules.Default())
+		latencyPct = plan.Forecast(s.Rules, usage, s.Pricing(), s.File.Buckets, s.Rules.Default())
 		remeasured = s.remeasure()
 	}
 	work.Wait()
@@ -92,14 +95,22 @@ func (s Subject) Assess() Verdict {
 // time.
 func (s Subject) AssessAlone() Verdict {
 	return Verdict{
-		Assessment:  bucketing.Assess(s.Rules, s.File.Buckets, s.Usage(), s.Criteria),
+		Assessment:  s.assess(s.File.Buckets),
 		Engine:      s.Rules.Engine(),
 		Limits:      s.Rules.Limits(),
 		Estimate:    bucketing.TraitsOf(s.Rules).Estimate,
-		Cost:        s.Criteria.Cost.Name,
-		CostBasis:   basisOf(s.Criteria.Cost),
+		Cost:        s.Pricing().Cost.Name,
+		CostBasis:   s.basis(),
 		MaxSlowdown: s.Criteria.MaxSlowdown,
 	}
+}
+
+func (s Subject) assess(buckets bucketing.Set) bucketing.Assessment {
+	assessment := bucketing.Assess(s.Rules, buckets, s.Usage(), s.Criteria)
+	if s.basis() == MeasuredSince {
+		assessment.Evaluation = bucketing.Evaluate(s.Rules, s.Pricing().Cost, buckets, s.Usage())
+	}
+	return assessment
 }
 
 func (s Subject) remeasure() *Remeasured {
@@ -127,11 +138,17 @@ func (v Verdict) Grounds() []string {
 			"Step times were measured. Where no step ran, the bound is held against every plausible cost.")
 	case Unmeasured:
 		grounds = append(grounds, "No step times were measured, so the bound is held against every plausible cost.")
+	case MeasuredSince:
+		grounds = append(grounds,
+			"The set was made without those times, so the bound is held against every plausible cost.")
 	}
 	if since := v.Remeasured; since != nil {
 		grounds = append(grounds, fmt.Sprintf(
 			"By the times recorded since, padding is %.1f%%, latency %+.1f%% and the worst slowdown %.2fx.",
 			since.PaddingPct, since.LatencyPct, since.WorstSlowdown))
+		if v.Safe && !since.Safe {
+			grounds = append(grounds, "That is above the bound, so plan again.")
+		}
 	}
 	if v.Estimate != "" {
 		grounds = append(grounds, fmt.Sprintf(

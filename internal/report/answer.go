@@ -14,6 +14,10 @@ func (j judged) answer(fresh plan.Result) *answer {
 	v := j.verdict
 	remedy := j.Remedy()
 	replan := j.withShortNames(remedy.Command)
+	if j.FilePath == "" {
+		remedy.Advice = "Plan a safe one from the traffic of this engine, whose address is URL:"
+		replan = "bucketwarm merge URL/usage -o live.usage.csv\nbucketwarm plan live.usage.csv -o safe.yaml"
+	}
 	if !v.Safe {
 		a := &answer{Tone: bad, Headline: "Unsafe", Advice: remedy.Advice, Command: replan}
 		for _, failure := range v.Failures {

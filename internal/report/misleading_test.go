@@ -55,9 +55,9 @@ func TestAPlanIsJudgedByItsOwnCriteria(t *testing.T) {
 		t.Fatal(err)
 	}
 	file := planned.Subject.File
-	byFlat := resolve(t, review.Inputs{File: file})
+	byFlat := resolve(t, review.Inputs{File: file, FilePath: "b.yaml"})
 	file.Criteria = bucketing.Criteria{}
-	byReference := resolve(t, review.Inputs{File: file})
+	byReference := resolve(t, review.Inputs{File: file, FilePath: "a.yaml"})
 
 	wantText(t, render(t, []Set{byReference}, nil), "Unsafe", "bucketwarm plan TRAFFIC --engine vllm-gaudi")
 	wantText(t, render(t, []Set{byReference, byFlat}, nil),

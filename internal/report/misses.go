@@ -23,7 +23,7 @@ func findMisses(j judged) misses {
 	}
 	router := bucketing.NewRouter(j.Rules, j.loaded)
 	runnable := bucketing.Runnable(j.Rules)
-	cost := j.Criteria.Cost
+	cost := j.Pricing().Cost
 	for _, shape := range j.usage.Shapes() {
 		route := router.Route(shape)
 		if route.Missed() && runnable(shape) {

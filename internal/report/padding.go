@@ -43,7 +43,7 @@ func setPoints(sets []judged) []setPoint {
 	}
 	if first.usage != nil {
 		// One chart has one scale, so the earlier set is priced by the later one's cost here.
-		before := bucketing.Evaluate(first.Rules, last.Criteria.For(first.Rules).Cost, first.File.Buckets, first.usage)
+		before := bucketing.Evaluate(first.Rules, last.Pricing().For(first.Rules).Cost, first.File.Buckets, first.usage)
 		points = append(points, setPoint{key{"first", "before"}, before})
 	}
 	return append(points, setPoint{key{"second", "after"}, last.verdict.Evaluation})

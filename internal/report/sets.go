@@ -44,7 +44,7 @@ func (p *page) addSets(given []Set) {
 	)
 	if latest := given[len(given)-1]; len(latest.Usage()) > 0 {
 		planning.Go(func() {
-			fresh, planErr = plan.Plan(latest.Rules, latest.Usage(), plan.Options{Criteria: latest.Criteria})
+			fresh, planErr = plan.Plan(latest.Rules, latest.Usage(), plan.Options{Criteria: latest.Pricing()})
 		})
 	}
 	var sets []judged
