@@ -39,7 +39,13 @@ func (s Subject) Plan(options plan.Options) (Plan, error) {
 	if err != nil {
 		return Plan{}, err
 	}
-	s.File = configfiles.File{Origin: s.Origin, Criteria: s.PlanCriteria, Buckets: result.Buckets, Planned: true}
+	s.File = configfiles.File{
+		Origin:    s.Origin,
+		Variables: s.variables,
+		Criteria:  s.PlanCriteria,
+		Buckets:   result.Buckets,
+		Planned:   true,
+	}
 	s.FilePath = ""
 	s.Criteria = s.PlanCriteria
 	verdict := s.Assess()

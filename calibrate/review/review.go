@@ -8,7 +8,8 @@
 //
 // The engine, its limits and its version come from the first of these that states them: the
 // [Settings], the engine's command, the bucket file, the usage table. The engine's own list is the
-// first that was reported under those limits. If there is none, it is an estimate.
+// first that was reported under those limits. If there is none, it is an estimate, by the
+// bucket variables that are set or else by those that the file was made under.
 //
 // The cost and the bound come from the settings, then the bucket file, then the times in the usage
 // table. With none of these, a set must hold for every plausible device. Recorded times come
@@ -30,7 +31,7 @@ type Settings struct {
 	// Origin has the engine, its version and its limits, as far as the caller knows them.
 	Origin configfiles.Origin
 	// Command is the engine's command line, if there is one. It is never run. It is read with this
-	// process's environment, which then takes the place of Env.Defaults.
+	// process's environment, which then takes the place of Env in an estimate.
 	Command []string
 	// Rules are those of an engine at hand. If they are set, they alone give the engine, the limits
 	// and the own list, and Origin only describes the engine in a new plan.
@@ -58,6 +59,8 @@ type Subject struct {
 	Notes, Warnings []string
 
 	settings Settings
+	// variables shaped the estimate of the own list.
+	variables []string
 }
 
 // Open is [Read] and then [Settings.Resolve].

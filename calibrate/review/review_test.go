@@ -247,7 +247,13 @@ func TestAPlanAloneGetsTheVerdictThatItWasMadeWith(t *testing.T) {
 	dir := t.TempDir()
 	recordings := []configfiles.Recording{{Origin: origin, Usage: usage}, timed(t)}
 	seeded.Check(t, func(r *rapid.T) {
+		strategy := rapid.SampledFrom([]string{"", "lin"}).Draw(r, "strategy")
+		env, err := configfiles.ParseEnv([]string{"VLLM_BUCKETING_STRATEGY=" + strategy})
+		if err != nil {
+			r.Fatal(err)
+		}
 		settings := review.Settings{
+			Env: env,
 			Origin: configfiles.Origin{
 				EngineVersion: rapid.SampledFrom([]string{"", "0.19", gaudi.Main}).Draw(r, "version"),
 				Limits: bucketing.Limits{

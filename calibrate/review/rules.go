@@ -16,7 +16,7 @@ import (
 // resolveRules sets the Rules and the Origin of subject.
 func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	if s.Rules != nil {
-		subject.use(s.Rules, s.Origin)
+		subject.use(s.Rules, s.Origin, s.Env)
 		return nil
 	}
 	sources := []configfiles.Origin{subject.File.Origin, peer.File.Origin, subject.Recording.Origin}
@@ -26,7 +26,7 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	var running configfiles.Origin
 	var err error
 	if len(s.Command) > 0 {
-		running, s.Env.Defaults, err = s.readCommand(stated)
+		running, s.Env, err = s.readCommand(stated)
 		if err != nil {
 			return err
 		}
@@ -40,6 +40,12 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 		}
 	}
 	origin = withReportedList(origin, s.Origin.Or(running).EngineVersion, sources)
+	if s.Env.ListVariables() == nil {
+		s.Env, err = storedEnv(s.Env, subject.Inputs, peer)
+		if err != nil {
+			return err
+		}
+	}
 	rules, err := s.newRules(subject, origin)
 	if err != nil {
 		return err
@@ -47,12 +53,23 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	if err := subject.admitDefaultLimits(origin.Limits, rules); err != nil {
 		return err
 	}
-	subject.use(rules, origin)
+	subject.use(rules, origin, s.Env)
 	return nil
 }
 
-// use sets the Rules, and an Origin that agrees with them.
-func (s *Subject) use(rules bucketing.Rules, origin configfiles.Origin) {
+// storedEnv returns the variables that the first of some files estimated its own list under, or
+// fallback if none names any.
+func storedEnv(fallback configfiles.Env, files ...Inputs) (configfiles.Env, error) {
+	for _, in := range files {
+		if in.File.Variables != nil {
+			return configfiles.ParseEnv(in.File.Variables)
+		}
+	}
+	return fallback, nil
+}
+
+// use sets the Rules, which were made under env, and an Origin that agrees with them.
+func (s *Subject) use(rules bucketing.Rules, origin configfiles.Origin, env configfiles.Env) {
 	origin.Engine = rules.Engine()
 	origin.Limits = rules.Limits()
 	// A plan names the release that its own list was estimated for, so that it is judged by the
@@ -60,6 +77,9 @@ func (s *Subject) use(rules bucketing.Rules, origin configfiles.Origin) {
 	origin.EngineVersion = cmp.Or(bucketing.TraitsOf(rules).Estimate, origin.EngineVersion)
 	s.Rules = rules
 	s.Origin = origin
+	if origin.OwnList == nil {
+		s.variables = env.ListVariables()
+	}
 }
 
 // combine takes each field from the first origin that states it. An origin that states its limits
@@ -82,9 +102,9 @@ func combine(origins ...configfiles.Origin) configfiles.Origin {
 	return combined
 }
 
-// readCommand describes the engine that s.Command starts, given what the files state. The defaults
-// are those of the variables that the engine would see.
-func (s Settings) readCommand(stated configfiles.Origin) (configfiles.Origin, bucketing.Defaults, error) {
+// readCommand describes the engine that s.Command starts, given what the files state. It also returns
+// the variables that the engine would see.
+func (s Settings) readCommand(stated configfiles.Origin) (configfiles.Origin, configfiles.Env, error) {
 	// The files know the engine better than this machine, which is seldom the server.
 	command := cmdline.Command{Args: s.Command, Env: os.Environ()}
 	expected, err := known.Expect(s.Origin.Engine, command, stated)
@@ -92,10 +112,10 @@ func (s Settings) readCommand(stated configfiles.Origin) (configfiles.Origin, bu
 		err = fmt.Errorf("no set can be judged under this command: %w", err)
 	}
 	if err != nil {
-		return configfiles.Origin{}, bucketing.Defaults{}, err
+		return configfiles.Origin{}, configfiles.Env{}, err
 	}
 	env, err := configfiles.ParseEnv(command.Inner().Env)
-	return expected, env.Defaults, err
+	return expected, env, err
 }
 
 // mainLimits are the limits that most engines need.
