@@ -65,11 +65,14 @@ func (d *decodePipeline) assign(sequences []*scheduler.Sequence) {
 		d.batches[i].tokens = 0
 	}
 	d.joining = d.joining[:0]
+	batches := d.batches
+	batchOf := d.batchOf
 	for _, seq := range sequences {
-		if seq.Generated() == 1 || seq.ID >= len(d.batchOf) { // it has only the token of its prefill
+		isNew := seq.Generated() == 1 || seq.ID >= len(batchOf) // it has only the token of its prefill
+		if isNew {
 			d.joining = append(d.joining, seq)
 		} else {
-			d.batches[d.batchOf[seq.ID]].add(seq)
+			batches[batchOf[seq.ID]].add(seq)
 		}
 	}
 	for _, seq := range d.joining {

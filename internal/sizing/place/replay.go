@@ -67,6 +67,9 @@ func (p *Problem) instanceConfig(parallel Parallel, batches int, requests []work
 func (p *Problem) replayPrefill(parallel Parallel, requests []workload.Request) ([]results.Record, error) {
 	records := make([]results.Record, len(requests))
 	config := p.instanceConfig(parallel, 1, requests)
+	if !slices.ContainsFunc(requests, func(r workload.Request) bool { return len(r.Prefix) > 0 }) {
+		config.Limits.KVBlocks = min(config.Limits.KVBlocks, prefillBlocks(config.Limits))
+	}
 	stages := newPrefillPipeline(parallel, config.StepMillis)
 	config.StepMillis = stages.firstStageMillis
 	config.OnRecord = func(record results.Record) {
@@ -76,6 +79,13 @@ func (p *Problem) replayPrefill(parallel Parallel, requests []workload.Request) 
 	}
 	_, err := runPrefill(requests, config)
 	return records, err
+}
+
+// prefillBlocks is the most blocks that an instance which only prefills can need at once: for the
+// tokens of a step, a prompt that it ends and one that it begins, with a part block for each prompt.
+// Unless prompts share prefixes, a larger cache changes nothing and only takes time to set up.
+func prefillBlocks(limits bucketing.Limits) int {
+	return bucketing.CeilDiv(limits.MaxNumBatchedTokens+2*limits.MaxModelLen, limits.BlockSize) + limits.MaxNumSeqs + 1
 }
 
 // runPrefill simulates requests up to their first token.

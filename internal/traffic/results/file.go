@@ -17,15 +17,6 @@ const maxFileBytes = 1 << 30
 
 const wantResults = "want the results of bench, simulate or vllm bench serve"
 
-// ReadFile returns the last run of [ReadRuns].
-func ReadFile(path string) (Run, error) {
-	runs, err := ReadRuns(path)
-	if err != nil {
-		return Run{}, err
-	}
-	return runs[len(runs)-1], nil
-}
-
 // ReadRuns reads the runs that bench, simulate or `vllm bench serve` saved in a file, oldest first.
 // There is at least one, and there are more if they were appended to it.
 func ReadRuns(path string) ([]Run, error) {

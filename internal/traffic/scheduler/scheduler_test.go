@@ -18,7 +18,13 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/testkit/sharedtest"
 )
 
-var usual = bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128, KVBlocks: 3584}
+var usual = bucketing.Limits{
+	MaxNumSeqs:          128,
+	MaxNumBatchedTokens: 2048,
+	MaxModelLen:         8192,
+	BlockSize:           128,
+	KVBlocks:            3584,
+}
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -29,23 +35,66 @@ func must[T any](value T, err error) T {
 
 func started(config Config, sequences ...*Sequence) *Scheduler {
 	s := must(New(config))
-	for _, q := range sequences {
-		must(q, s.Add(q))
+	for _, seq := range sequences {
+		must(seq, s.Add(seq))
 	}
 	return s
 }
 
+// sharedRows reads a table that vLLM's own scheduler produced, without its header.
 func sharedRows(t *testing.T, name string) [][]string {
 	text := must(os.ReadFile(sharedtest.Path(t, "scheduler", name)))
 	return must(csv.NewReader(strings.NewReader(string(text))).ReadAll())[1:]
 }
 
+// describe lists chunks as id:tokens:context.
 func describe(chunks []Chunk) string {
 	var parts []string
 	for _, c := range chunks {
 		parts = append(parts, fmt.Sprintf("%d:%d:%d", c.ID, c.Tokens, c.Computed()))
 	}
 	return strings.Join(parts, ";")
+}
+
+// history is when a request got its first token and when it finished, in steps, and how often it
+// was preempted.
+type history struct{ firstToken, finish, preemptions int }
+
+// replaySteps feeds requests to s, a step every stepMicros, and describes each step as a row of the
+// tables that vLLM's scheduler produced.
+func replaySteps(s *Scheduler, requests [][]string, stepMicros int) (steps []string, histories []history) {
+	const id, arrivalMicros, prompt, output = 0, 1, 2, 3 // the columns of a request
+	next := func(column int) int { return must(strconv.Atoi(requests[0][column])) }
+	histories = make([]history, len(requests))
+	for now := 0; len(requests) > 0 || !s.Idle(); now += stepMicros {
+		if s.Idle() {
+			now = max(now, next(arrivalMicros))
+		}
+		for len(requests) > 0 && next(arrivalMicros) <= now {
+			must(0, s.Add(&Sequence{ID: next(id), Prompt: next(prompt), Output: next(output)}))
+			requests = requests[1:]
+		}
+
+		number := len(steps)
+		step := s.Schedule()
+		var preempted []string
+		for _, seq := range step.Preempted {
+			preempted = append(preempted, strconv.Itoa(seq.ID))
+			histories[seq.ID].preemptions++
+		}
+		steps = append(steps, fmt.Sprintf("%d,%d,%d,%d,%s,%d,%s,%d,%d,%d,%d",
+			number, now, len(step.Decodes), step.DecodeBlocks, describe(step.Prefills),
+			len(preempted), strings.Join(preempted, ";"), step.Tokens, s.Running(), s.Waiting(), s.FreeBlocks()))
+		for _, chunk := range step.Prefills {
+			if chunk.Samples() && chunk.Generated() == 0 {
+				histories[chunk.ID].firstToken = number
+			}
+		}
+		for _, seq := range s.Complete() {
+			histories[seq.ID].finish = number
+		}
+	}
+	return steps, histories
 }
 
 func TestMatchesVLLMStepForStep(t *testing.T) {
@@ -63,44 +112,19 @@ func TestMatchesVLLMStepForStep(t *testing.T) {
 	} {
 		t.Run(run.name+"/"+string(run.policy), func(t *testing.T) {
 			s := started(Config{bucketing.Limits{KVBlocks: run.blocks}.Or(usual), run.policy})
-			requests := sharedRows(t, "requests.csv")
-			cell := func(i int) int { return must(strconv.Atoi(requests[0][i])) }
-			type history struct{ first, finish, preemptions int }
-			histories := make([]history, len(requests))
-			now := 0
-			for i, want := range sharedRows(t, "steps_"+run.name+".csv") {
-				if s.Idle() {
-					now = max(now, cell(1))
+			steps, histories := replaySteps(s, sharedRows(t, "requests.csv"), run.stepMicros)
+			wantSteps := sharedRows(t, "steps_"+run.name+".csv")
+			for i, want := range wantSteps[:min(len(steps), len(wantSteps))] {
+				if steps[i] != strings.Join(want, ",") {
+					t.Fatalf("got step %s, want %s", steps[i], want)
 				}
-				for ; len(requests) > 0 && cell(1) <= now; requests = requests[1:] {
-					must(0, s.Add(&Sequence{ID: cell(0), Prompt: cell(2), Output: cell(3)}))
-				}
-				step := s.Schedule()
-				var preempted []string
-				for _, q := range step.Preempted {
-					preempted = append(preempted, strconv.Itoa(q.ID))
-					histories[q.ID].preemptions++
-				}
-				got := fmt.Sprintf("%d,%d,%d,%d,%s,%d,%s,%d,%d,%d,%d", i, now, len(step.Decodes), step.DecodeBlocks, describe(step.Prefills),
-					len(preempted), strings.Join(preempted, ";"), step.Tokens, s.Running(), s.Waiting(), s.FreeBlocks())
-				if got != strings.Join(want, ",") {
-					t.Fatalf("got step %s, want %s", got, want)
-				}
-				for _, c := range step.Prefills {
-					if c.Samples() && c.Generated() == 0 {
-						histories[c.ID].first = i
-					}
-				}
-				for _, q := range s.Complete() {
-					histories[q.ID].finish = i
-				}
-				now += run.stepMicros
 			}
-			if !s.Idle() || len(requests) > 0 {
-				t.Error("work is left after the last step")
+			if len(steps) != len(wantSteps) {
+				t.Fatalf("got %d steps, want %d", len(steps), len(wantSteps))
 			}
 			for id, want := range sharedRows(t, "finish_"+run.name+".csv") {
-				if h := histories[id]; fmt.Sprint([]int{id, h.first, h.finish, h.preemptions}) != fmt.Sprint(want) {
+				h := histories[id]
+				if fmt.Sprint([]int{id, h.firstToken, h.finish, h.preemptions}) != fmt.Sprint(want) {
 					t.Fatalf("request %d: got %+v, want %v", id, h, want)
 				}
 			}
@@ -108,64 +132,86 @@ func TestMatchesVLLMStepForStep(t *testing.T) {
 	}
 }
 
-// A model of the cache is written as steps run, so a block that is lost, handed out twice or
-// shared by mistake shows as a wrong token in some sequence's context.
+const tinyBlock = 4
+
+// modelCache holds the token that was written to each slot of the KV cache. A block that is lost,
+// handed out twice or shared by mistake then shows as a wrong token in some sequence's context.
+type modelCache []int
+
+// tokenAt is the token of seq at a position. The prompts come in two families, which share prefixes.
+func tokenAt(seq *Sequence, position int) int {
+	if position < seq.Prompt {
+		return -1 - (seq.ID%2*100 + position)
+	}
+	return seq.ID*100 + position
+}
+
+// compute checks the context of seq, and writes its next tokens.
+func (c modelCache) compute(t *rapid.T, seq *Sequence, tokens int) {
+	for i := range seq.Computed() + tokens {
+		slot := int(seq.Blocks()[i/tinyBlock])*tinyBlock + i%tinyBlock
+		transferred := seq.Prefilled && i < seq.Prompt
+		if i >= seq.Computed() || transferred {
+			c[slot] = tokenAt(seq, i)
+		} else if c[slot] != tokenAt(seq, i) {
+			t.Fatalf("sequence %d reads %d at %d", seq.ID, c[slot], i)
+		}
+	}
+}
+
 func TestEverySequenceFinishesAndReadsItsOwnContext(t *testing.T) {
 	seeded.Check(t, func(t *rapid.T) {
 		number := func(least, most int) int { return rapid.IntRange(least, most).Draw(t, "n") }
-		l := bucketing.Limits{MaxNumSeqs: number(1, 6), MaxNumBatchedTokens: number(1, 40), MaxModelLen: 40, BlockSize: 4, KVBlocks: number(11, 30)}
-		s := started(Config{l, rapid.SampledFrom([]Policy{Chunked, Greedy, PrefillFirst}).Draw(t, "policy")})
-		token := func(q *Sequence, i int) int {
-			if i < q.Prompt {
-				return -1 - (q.ID%2*100 + i) // two families of prompts
-			}
-			return q.ID*100 + i
+		limits := bucketing.Limits{
+			MaxNumSeqs:          number(1, 6),
+			MaxNumBatchedTokens: number(1, 40),
+			MaxModelLen:         40,
+			BlockSize:           tinyBlock,
+			KVBlocks:            number(11, 30),
 		}
-		cache := make([]int, l.KVBlocks*4)
-		compute := func(q *Sequence, tokens int) {
-			for i := range q.Computed() + tokens {
-				slot := &cache[int(q.Blocks()[i/4])*4+i%4]
-				if i >= q.Computed() || q.Prefilled && i < q.Prompt {
-					*slot = token(q, i)
-				} else if *slot != token(q, i) {
-					t.Fatalf("sequence %d reads %d at %d", q.ID, *slot, i)
-				}
-			}
-		}
-		var live []*Sequence
-		for id, arrivals := 0, number(1, 30); id < arrivals || !s.Idle(); id++ {
+		s := started(Config{limits, rapid.SampledFrom([]Policy{Chunked, Greedy, PrefillFirst}).Draw(t, "policy")})
+		cache := make(modelCache, limits.KVBlocks*tinyBlock)
+
+		// One sequence arrives before each of the first steps, and now and then one is removed.
+		var kept []*Sequence
+		arrivals := number(1, 30)
+		for id := 0; id < arrivals || !s.Idle(); id++ {
 			if id < arrivals {
-				q := &Sequence{ID: id, Prompt: number(1, 25), Output: number(2, 15), Prefilled: number(0, 5) == 5}
-				for hash := uint64(id % 2); len(q.Hashes) < q.Prompt/4; q.Hashes = append(q.Hashes, hash) {
+				seq := &Sequence{ID: id, Prompt: number(1, 25), Output: number(2, 15), Prefilled: number(0, 5) == 5}
+				hash := uint64(id % 2)
+				for range seq.Prompt / tinyBlock {
 					hash = ChainHash(hash, 1)
+					seq.Hashes = append(seq.Hashes, hash)
 				}
-				must(q, s.Add(q))
-				live = append(live, q)
+				must(seq, s.Add(seq))
+				kept = append(kept, seq)
 			}
 			step := s.Schedule()
-			if step.Tokens < 1 || step.Tokens > l.MaxNumBatchedTokens || s.Running() > l.MaxNumSeqs || id > 1e5 {
+			if step.Tokens < 1 || step.Tokens > limits.MaxNumBatchedTokens || s.Running() > limits.MaxNumSeqs || id > 1e5 {
 				t.Fatalf("step %d has %d tokens and %d running", id, step.Tokens, s.Running())
 			}
-			for _, q := range step.Decodes {
-				compute(q, 1)
+			for _, seq := range step.Decodes {
+				cache.compute(t, seq, 1)
 			}
-			for _, c := range step.Prefills {
-				compute(c.Sequence, c.Tokens)
+			for _, chunk := range step.Prefills {
+				cache.compute(t, chunk.Sequence, chunk.Tokens)
 			}
 			s.Complete()
 			if id < arrivals && number(0, 4) == 4 {
-				i := number(0, len(live)-1)
-				s.Remove(live[i])
-				live = slices.Delete(live, i, i+1)
+				i := number(0, len(kept)-1)
+				s.Remove(kept[i])
+				kept = slices.Delete(kept, i, i+1)
 			}
 		}
-		for _, q := range live {
-			if q.Generated() != q.Output {
-				t.Fatalf("sequence %d generated %d of %d", q.ID, q.Generated(), q.Output)
+
+		for _, seq := range kept {
+			if seq.Generated() != seq.Output {
+				t.Fatalf("sequence %d generated %d of %d", seq.ID, seq.Generated(), seq.Output)
 			}
 		}
-		if s.FreeBlocks() != l.KVBlocks-1 || slices.Max(cache[:4]) != 0 || slices.Min(cache[:4]) != 0 {
-			t.Fatalf("%d of %d blocks are free, and block 0 holds %v", s.FreeBlocks(), l.KVBlocks, cache[:4])
+		padding := cache[:tinyBlock]
+		if s.FreeBlocks() != limits.KVBlocks-1 || !slices.Equal(padding, make(modelCache, tinyBlock)) {
+			t.Fatalf("%d of %d blocks are free, and block 0 holds %v", s.FreeBlocks(), limits.KVBlocks, padding)
 		}
 	})
 }
@@ -175,7 +221,7 @@ func TestSteps(t *testing.T) {
 	for name, test := range map[string]struct {
 		policy    Policy
 		sequences []*Sequence
-		want      []string // decodes, then chunks
+		want      []string // for each step, the number of decodes and then the chunks
 	}{
 		"prefill first keeps prompts whole and decodes wait": {
 			PrefillFirst,
@@ -184,15 +230,25 @@ func TestSteps(t *testing.T) {
 		},
 		"a cached prompt still computes its last block": {
 			Chunked,
-			[]*Sequence{{Prompt: 384, Output: 1, Hashes: hashes}, {ID: 1, Prompt: 384, Output: 1, Hashes: hashes}, {ID: 2, Prompt: 400, Output: 1, Hashes: hashes}},
+			[]*Sequence{
+				{Prompt: 384, Output: 1, Hashes: hashes},
+				{ID: 1, Prompt: 384, Output: 1, Hashes: hashes},
+				{ID: 2, Prompt: 400, Output: 1, Hashes: hashes},
+			},
 			[]string{"0 0:384:0;1:128:256;2:16:384"},
 		},
-		"a prefilled sequence only decodes": {Chunked, []*Sequence{{Prompt: 5000, Output: 3, Prefilled: true}}, []string{"1 ", "1 "}},
+		"a prefilled sequence only decodes": {
+			Chunked,
+			[]*Sequence{{Prompt: 5000, Output: 3, Prefilled: true}},
+			[]string{"1 ", "1 "},
+		},
 	} {
 		var got []string
-		for s := started(Config{usual, test.policy}, test.sequences...); !s.Idle(); s.Complete() {
+		s := started(Config{usual, test.policy}, test.sequences...)
+		for !s.Idle() {
 			step := s.Schedule()
 			got = append(got, fmt.Sprint(len(step.Decodes), " ", describe(step.Prefills)))
+			s.Complete()
 		}
 		if !slices.Equal(got, test.want) {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)
@@ -200,27 +256,43 @@ func TestSteps(t *testing.T) {
 	}
 }
 
-func TestCheck(t *testing.T) {
-	small := bucketing.Limits{KVBlocks: 3}.Or(usual)
-	if err := errors.Join(Check(usual, 8191, 1), Check(small, 200, 57)); err != nil {
-		t.Error(err)
-	}
-	for _, err := range []error{Check(usual, 8191, 2), Check(small, 200, 58)} {
-		if !errors.Is(err, ErrTooLong) {
-			t.Errorf("got %v, want ErrTooLong", err)
+func TestTheLongestRequestRunsAndALongerOneIsRefused(t *testing.T) {
+	for want, limits := range map[int]bucketing.Limits{
+		8192: usual,
+		257:  bucketing.Limits{KVBlocks: 3}.Or(usual), // two usable blocks, and the last token
+	} {
+		if got := Longest(limits); got != want {
+			t.Errorf("got %d, want %d", got, want)
 		}
+		seq := &Sequence{Prompt: 200, Output: want - 200}
+		s := started(Config{Limits: limits}, seq)
+		for !s.Idle() {
+			if len(s.Schedule().Preempted) > 0 {
+				t.Fatalf("a request of %d tokens ran out of blocks", want)
+			}
+			s.Complete()
+		}
+		err := s.Add(&Sequence{Prompt: 200, Output: want - 199})
+		if !errors.Is(err, ErrTooLong) {
+			t.Errorf("a request of %d tokens gave %v", want+1, err)
+		}
+	}
+	if got := Longest(bucketing.Limits{MaxModelLen: 99, BlockSize: 16}); got != 99 {
+		t.Errorf("got %d with a cache of unknown size", got)
 	}
 }
 
 func TestSplit(t *testing.T) {
+	const apart = "(prefill, 1, 352, 14) (prefill, 1, 100) (prefill, 1, 120) (prefill, 1, 1100)"
+	const merged = "(prefill, 1, 352, 14) (prefill, 2, 120) (prefill, 1, 1100)"
 	for _, test := range []struct {
 		engine string
 		limits bucketing.Limits
 		want   string
 	}{
-		{"builtin", usual, "(decode, 1, 3) (prefill, 1, 352, 14) (prefill, 1, 100) (prefill, 1, 120) (prefill, 1, 1100)"},
-		{"builtin", bucketing.Limits{MaxPrefillBatch: 4}, "(decode, 1, 3) (prefill, 1, 352, 14) (prefill, 2, 120) (prefill, 1, 1100)"},
-		{"vllm-gaudi", bucketing.Limits{ContiguousPA: true}, "(decode, 1, 32) (prefill, 1, 352, 14) (prefill, 1, 100) (prefill, 1, 120) (prefill, 1, 1100)"},
+		{"builtin", usual, "(decode, 1, 3) " + apart},
+		{"builtin", bucketing.Limits{MaxPrefillBatch: 4}, "(decode, 1, 3) " + merged},
+		{"vllm-gaudi", bucketing.Limits{ContiguousPA: true}, "(decode, 1, 32) " + apart},
 		{"vllm", usual, "(prefill, 1, 1673)"},
 	} {
 		rules := must(known.NewRules(test.engine, test.limits.Or(usual), bucketing.Defaults{}))
@@ -242,7 +314,8 @@ func TestSplit(t *testing.T) {
 
 func TestStepsAllocateNothing(t *testing.T) {
 	limits := bucketing.Limits{KVBlocks: 200, MaxPrefillBatch: 4}.Or(usual)
-	s, splitter := started(Config{limits, Greedy}), NewSplitter(must(known.NewRules("builtin", limits, bucketing.Defaults{})))
+	s := started(Config{limits, Greedy})
+	splitter := NewSplitter(must(known.NewRules(known.Builtin, limits, bucketing.Defaults{})))
 	for i := range 1000 {
 		must(0, s.Add(&Sequence{Prompt: 300 + i, Output: 400, Hashes: []uint64{0, uint64(1 + i%7)}}))
 	}

@@ -28,12 +28,12 @@ func TestFiguresDefaultPadding(t *testing.T) {
 		{"sharegpt", 128, 2048, 8192, 11.10, "130 graphs, 11.10%"},
 		{"mooncake-conversation", 64, 8192, 131072, 17.89, "245 graphs, 17.82%"},
 	} {
-		requests := must(workload.New(workload.Spec{Trace: sharedtest.Path(t, "workloads", w.name, "second-half.requests.csv")}).Load())
-		rules := rulesOf("vllm-gaudi", bucketing.Limits{MaxNumSeqs: w.seqs, MaxNumBatchedTokens: w.tokens, MaxModelLen: w.length})
-		e := run(Config{Rules: rules}, requests...).Simulation
-		got := fmt.Sprintf("%d graphs, %.2f%%", e.Graphs, e.PaddingPct)
-		t.Logf("%s: %s padding (reference %.2f%%), %d preemptions", w.name, got, w.reference, e.Preemptions)
-		if got != w.want || math.Abs(e.PaddingPct-w.reference) > 1 {
+		trace := sharedtest.Path(t, "workloads", w.name, "second-half.requests.csv")
+		limits := bucketing.Limits{MaxNumSeqs: w.seqs, MaxNumBatchedTokens: w.tokens, MaxModelLen: w.length}
+		stats := must(Replay(workload.Spec{Trace: trace}, Config{Rules: rulesOf("vllm-gaudi", limits)})).Run.Simulation
+		got := fmt.Sprintf("%d graphs, %.2f%%", stats.Graphs, stats.PaddingPct)
+		t.Logf("%s: %s padding (reference %.2f%%), %d preemptions", w.name, got, w.reference, stats.Preemptions)
+		if got != w.want || math.Abs(stats.PaddingPct-w.reference) > 1 {
 			t.Errorf("%s: got %s, want %s", w.name, got, w.want)
 		}
 	}
@@ -42,11 +42,14 @@ func TestFiguresDefaultPadding(t *testing.T) {
 // repeatedAzure writes the Azure conversation trace, which lies within two hours of one day, at
 // intervals of two hours.
 func repeatedAzure(b *testing.B, times int) string {
-	header, rows, _ := bytes.Cut(must(os.ReadFile(sharedtest.Path(b, "traces", "azure", "AzureLLMInferenceTrace_conv.csv"))), []byte("\n"))
+	trace := must(os.ReadFile(sharedtest.Path(b, "traces", "azure", "AzureLLMInferenceTrace_conv.csv")))
+	header, rows, _ := bytes.Cut(trace, []byte("\n"))
 	text := slices.Clone(header)
 	for i := range times {
 		moved := bytes.ReplaceAll(rows, []byte("-16 18:"), fmt.Appendf(nil, "-17 %02d:", 2*i))
-		text = append(append(text, '\n'), bytes.ReplaceAll(moved, []byte("-16 19:"), fmt.Appendf(nil, "-17 %02d:", 2*i+1))...)
+		moved = bytes.ReplaceAll(moved, []byte("-16 19:"), fmt.Appendf(nil, "-17 %02d:", 2*i+1))
+		text = append(text, '\n')
+		text = append(text, moved...)
 	}
 	path := filepath.Join(b.TempDir(), "trace.csv")
 	return must(path, os.WriteFile(path, text, 0o600))
@@ -66,7 +69,8 @@ func BenchmarkSimulate(b *testing.B) {
 }
 
 func benchmark(b *testing.B, spec workload.Spec, limits bucketing.Limits) {
-	config, requests := Config{Rules: rulesOf("vllm-gaudi", limits), PrefixCaching: true}, workload.New(spec)
+	config := Config{Rules: rulesOf("vllm-gaudi", limits), PrefixCaching: true}
+	requests := workload.New(spec)
 	var result Result
 	for b.Loop() {
 		result = must(Run(requests.All(), config))
@@ -78,7 +82,8 @@ func benchmark(b *testing.B, spec workload.Spec, limits bucketing.Limits) {
 	var memory runtime.MemStats
 	must(Run(func(yield func(workload.Request) bool) {
 		for r := range requests.All() {
-			if yield(r); r.ID == total-1 {
+			yield(r)
+			if r.ID == total-1 {
 				runtime.GC()
 				runtime.ReadMemStats(&memory)
 			}

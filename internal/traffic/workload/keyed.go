@@ -73,15 +73,24 @@ type keyedFormat struct {
 // tokenKey is where the records have a number of tokens.
 type tokenKey struct {
 	path string
-	seen bool
+	// aliases are the other names that we know for it. It has none if the user named it.
+	aliases string
+	seen    bool
+}
+
+func newTokenKey(first object, named, aliases string) tokenKey {
+	if named != "" {
+		return tokenKey{path: named}
+	}
+	return tokenKey{path: first.find(aliases), aliases: aliases}
 }
 
 // newKeyedFormat finds, in the first record, the keys that columns does not name.
 func newKeyedFormat(first object, columns Columns) (*keyedFormat, error) {
 	for _, layout := range columns.layouts() {
 		format := &keyedFormat{
-			input:   tokenKey{path: cmp.Or(columns.input, first.find(layout.input))},
-			output:  tokenKey{path: cmp.Or(columns.output, first.find(layout.output))},
+			input:   newTokenKey(first, columns.input, layout.input),
+			output:  newTokenKey(first, columns.output, layout.output),
 			arrival: cmp.Or(columns.arrival, first.findArrival(layout.arrivals)),
 		}
 		if format.input.path != "" && format.output.path != "" {
@@ -120,6 +129,9 @@ func (f *keyedFormat) read(decoder *json.Decoder) (Request, error) {
 func (k *tokenKey) read(record object) (int, error) {
 	text := record.text(k.path)
 	if text == "" {
+		if other := record.find(k.aliases); other != "" && other != k.path {
+			return 0, fmt.Errorf("the record has no %s, as the first one has, but %s: use one name", k.path, other)
+		}
 		return 0, nil
 	}
 	k.seen = true
