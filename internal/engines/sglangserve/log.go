@@ -13,6 +13,9 @@ import (
 // usualDecodeLogInterval is how many decodes the server runs for each that it logs, by default.
 const usualDecodeLogInterval = 40
 
+// lineEndBytes is how much of a decode's line to search for its last field.
+const lineEndBytes = 64
+
 // Reader reads the lines that both engines write: their arguments, their batches and the end of
 // their start. Each log needs a Reader of its own.
 type Reader struct {
@@ -29,11 +32,13 @@ type Reader struct {
 	speculative bool
 	decodeLines int
 	replicas    map[*enginelog.Source]*replica
+	latest      *replica
 }
 
 // replica is what is remembered of one server's recent lines.
 type replica struct {
 	stepTimer
+	source *enginelog.Source
 	// justStarted means that the server has said that it is ready, and logged no batch since.
 	justStarted bool
 }
@@ -51,13 +56,17 @@ func (r *Reader) Rules() []enginelog.Rule {
 }
 
 func (r *Reader) replicaOf(source *enginelog.Source) *replica {
+	if r.latest != nil && r.latest.source == source { // most logs are of one server
+		return r.latest
+	}
 	found := r.replicas[source]
 	if found == nil {
-		found = &replica{}
+		found = &replica{source: source}
 		if len(r.replicas) < enginelog.MaxSources {
 			r.replicas[source] = found
 		}
 	}
+	r.latest = found
 	return found
 }
 
@@ -78,7 +87,7 @@ func (r *Reader) readArguments(s *enginelog.State, line, arguments []byte) {
 func (r *Reader) readReady(s *enginelog.State, line, _ []byte) {
 	source := s.Replica(line)
 	source.EndWarmup()
-	*r.replicaOf(source) = replica{justStarted: true}
+	*r.replicaOf(source) = replica{source: source, justStarted: true}
 	s.Facts.Ready = true
 }
 
@@ -114,7 +123,7 @@ func (r *Reader) readDecode(s *enginelog.State, line, batch []byte) (hide bool) 
 	source := s.Replica(line)
 	recent := r.replicaOf(source)
 	// A decode that compiled is logged out of turn, so its line stands for no others.
-	compiled := logtext.Contains(batch, "#cache_miss")
+	compiled := logtext.Contains(batch[max(0, len(batch)-lineEndBytes):], "#cache_miss")
 	steps := 1
 	if !compiled {
 		steps = r.stepsPerLine(s)
