@@ -192,7 +192,8 @@ func TestRunEndsAfterItsGraceThoughNobodyReadsItsOutput(t *testing.T) {
 func TestRunPassesOnARealLogLessItsSteps(t *testing.T) {
 	t.Parallel()
 	path, log := engineSample(t, "serve-2026-08.log")
-	w := startWrapped(t, "bucketwarm", calibrating+"STANDIN=vllm STANDIN_LOG="+path+" run --engine vllm -- standin serve tiny --port 0")
+	w := startWrapped(t, "bucketwarm", calibrating+"STANDIN=vllm STANDIN_LOG="+path+
+		" run --engine vllm -- standin serve tiny --port 0")
 	w.exits(0)
 	if want := regexp.MustCompile(`.*Iteration\(.*\n`).ReplaceAllString(log, ""); w.file("stdout") != want {
 		t.Errorf("passed on %d bytes, want %d", len(w.file("stdout")), len(want))
@@ -231,8 +232,9 @@ func TestRunIsLiveButNotReadyWhileWarmupHangs(t *testing.T) {
 func TestRunDrainsAndThenKillsAnEngineThatIgnoresSIGTERM(t *testing.T) {
 	needGaudi(t)
 	t.Parallel()
-	w := startWrapped(t, "bucketwarm", "BUCKETWARM_RECORD=r.usage.csv STANDIN=vllm-gaudi STANDIN_THEN=deaf STANDIN_STEPS=6 "+
-		"run --engine vllm-gaudi --admin-addr 127.0.0.1:0 --grace 2s -- standin serve tiny --api-key hunter2 --port "+unusedPort(t))
+	w := startWrapped(t, "bucketwarm", "BUCKETWARM_RECORD=r.usage.csv STANDIN=vllm-gaudi STANDIN_THEN=deaf "+
+		"STANDIN_STEPS=6 run --engine vllm-gaudi --admin-addr 127.0.0.1:0 --grace 2s -- "+
+		"standin serve tiny --api-key hunter2 --port "+unusedPort(t))
 	w.awaitAdmin("/readyz", "200")
 	w.awaitAdmin("/usage", "decode,6,1,13,1\n")
 	for _, metric := range []string{"steps_total 6", "misses_total 0", "graphs 47", "warmup_duration_seconds 49"} {
@@ -254,7 +256,8 @@ func TestRunDrainsAndThenKillsAnEngineThatIgnoresSIGTERM(t *testing.T) {
 func TestRunForwardsOtherSignalsWithoutStopping(t *testing.T) {
 	t.Parallel()
 	script := filepath.Join(t.TempDir(), "engine")
-	if err := os.WriteFile(script, []byte("trap 'echo reloaded' USR1; trap 'exit 5' INT; echo up; while :; do sleep 0.02; done"), 0o600); err != nil {
+	const text = "trap 'echo reloaded' USR1; trap 'exit 5' INT; echo up; while :; do sleep 0.02; done"
+	if err := os.WriteFile(script, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	w := startWrapped(t, "bucketwarm", "run --grace 1h -- sh "+script)
@@ -271,10 +274,12 @@ func TestRunSupervisesLlamaServer(t *testing.T) {
 	}
 	t.Parallel()
 	port := unusedPort(t)
-	w := startWrapped(t, "bucketwarm", "run --admin-addr 127.0.0.1:0 -- bash "+sharedtest.Path(t, "peers", "llama-server")+" "+port+" --port "+port)
+	script := sharedtest.Path(t, "peers", "llama-server")
+	w := startWrapped(t, "bucketwarm", "run --admin-addr 127.0.0.1:0 -- bash "+script+" "+port+" --port "+port)
 	w.awaitAdmin("/readyz", "200")
 	w.awaitAdmin("/usage", "404")
-	response, err := http.Post("http://127.0.0.1:"+port+"/v1/completions", "application/json", strings.NewReader(`{"prompt": [5, 6, 7], "max_tokens": 1}`))
+	request := strings.NewReader(`{"prompt": [5, 6, 7], "max_tokens": 1}`)
+	response, err := http.Post("http://127.0.0.1:"+port+"/v1/completions", "application/json", request)
 	if err != nil {
 		t.Fatal(err)
 	}

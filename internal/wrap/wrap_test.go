@@ -2,6 +2,7 @@ package wrap
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -51,12 +52,15 @@ func start(t *testing.T, env configfiles.Env, port string, variables ...string) 
 func TestCalibrateAndThenLoad(t *testing.T) {
 	path, port := filepath.Join(t.TempDir(), "b.yaml"), unusedPort()
 	for _, calibrate := range []bool{true, false} {
-		run := start(t, configfiles.Env{Calibrate: calibrate, BucketPath: path}, port, "STANDIN=vllm", "STANDIN_STEPS=20", "STANDIN_THEN=serve")
+		env := configfiles.Env{Calibrate: calibrate, BucketPath: path}
+		run := start(t, env, port, "STANDIN=vllm", "STANDIN_STEPS=20", "STANDIN_THEN=serve")
 		if err := errors.Join(run.WaitReady(t.Context()), run.Ready(), run.Close()); err != nil {
 			t.Fatal(err)
 		}
 		file, err := configfiles.ReadFile(path)
-		if status := run.Status(); err != nil || status.FromFile == calibrate || !calibrate && (status.Graphs != len(file.Buckets) || status.Mismatches > 0) {
+		status := run.Status()
+		holdsFile := status.FromFile && status.Graphs == len(file.Buckets) && status.Mismatches == 0
+		if err != nil || status.FromFile == calibrate || !calibrate && !holdsFile {
 			t.Errorf("got %+v for %v, %v", status, file.Buckets, err)
 		}
 	}
@@ -64,7 +68,7 @@ func TestCalibrateAndThenLoad(t *testing.T) {
 
 func TestWaitReadyShowsTheLastWordsOfAnEngineThatFails(t *testing.T) {
 	err := start(t, configfiles.Env{}, unusedPort(), "STANDIN=broken").WaitReady(t.Context())
-	if err == nil || !strings.Contains(err.Error(), "exit code 2") || !strings.Contains(err.Error(), "STANDIN names no engine") {
+	if text := fmt.Sprint(err); !strings.Contains(text, "exit code 2") || !strings.Contains(text, "names no engine") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -73,7 +77,8 @@ func TestAnotherServerOnThePortIsNotTakenForTheEngine(t *testing.T) {
 	other, port := healthy()
 	defer other.Close()
 	run := start(t, configfiles.Env{}, port, "STANDIN=vllm", "STANDIN_THEN=stall")
-	if err := run.WaitReady(t.Context()); err == nil || !strings.Contains(err.Error(), "another server") || run.Ready() == nil {
+	err := run.WaitReady(t.Context())
+	if err == nil || !strings.Contains(err.Error(), "another server") || run.Ready() == nil {
 		t.Errorf("got %v and %v", err, run.Ready())
 	}
 }

@@ -2,6 +2,7 @@ package gaudi
 
 import (
 	"bytes"
+	"cmp"
 	"regexp"
 	"slices"
 
@@ -15,6 +16,8 @@ import (
 type logReader struct {
 	missed  map[bucketing.Shape]bool
 	warmups *warmupLines
+	// batchOverridden means that the user has set where the decode batch sizes end.
+	batchOverridden bool
 }
 
 func logFormat() enginelog.Format {
@@ -22,7 +25,7 @@ func logFormat() enginelog.Format {
 	rules := []enginelog.Rule{
 		enginelog.OnStep("[fwd] (", readForward),
 		enginelog.On("was not warmed-up!", r.readMiss),
-		enginelog.On("Generated ", readList),
+		enginelog.On("Generated ", r.readList),
 		enginelog.On("[Warmup][", r.readWarmup),
 		enginelog.On(" warmup processing: ", readBar),
 		enginelog.On("Warmup finished in ", r.readWarmupEnd),
@@ -50,7 +53,10 @@ func logFormat() enginelog.Format {
 			s.Facts.Device = string(wordPattern.Find(rest))
 			// This opens the list of the engine's settings, which would name a file of buckets.
 			s.Facts.ListIsOwn = true
+			// From here on the log is whole, and it would name any other block size.
+			s.Facts.Limits.BlockSize = cmp.Or(s.Facts.Limits.BlockSize, usualBlockSize)
 		}),
+		enginelog.On("VLLM_DECODE_BS_BUCKET_MAX: ", func(*enginelog.State, []byte, []byte) { r.batchOverridden = true }),
 		enginelog.On("VLLM_BUCKETING_FROM_FILE: ", listIsNotOwn),
 		enginelog.On(" spec decode buckets ", listIsNotOwn), // the list then has more than the seeds
 		enginelog.On("were omitted during warmup", func(s *enginelog.State, _, _ []byte) {
@@ -146,7 +152,7 @@ func parseShape(phase bucketing.Phase, text []byte) (shape bucketing.Shape, ok b
 var listPattern = regexp.MustCompile(`^\d+ (prompt|decode) buckets[^:]*: \[`)
 
 // readList reads "36 prompt buckets [bs, query, num_blocks]: [(1, 128, 0), ...]", which precedes warmup.
-func readList(s *enginelog.State, line, rest []byte) {
+func (r *logReader) readList(s *enginelog.State, line, rest []byte) {
 	match := listPattern.FindSubmatch(rest[:min(len(rest), 100)])
 	if match == nil {
 		return
@@ -161,6 +167,10 @@ func readList(s *enginelog.State, line, rest []byte) {
 		}
 	}
 	s.List(phase, buckets)
+	// The log leaves out a default max_num_seqs, but the own list ends at it.
+	if phase == bucketing.Decode && len(buckets) > 0 && s.Facts.ListIsOwn && !r.batchOverridden {
+		s.Learn(bucketing.Limits{MaxNumSeqs: cmp.Or(s.Facts.Limits.MaxNumSeqs, buckets[len(buckets)-1].Batch)})
+	}
 }
 
 func readBar(s *enginelog.State, line, rest []byte) {

@@ -201,7 +201,7 @@ func (p *profile) readPass(timestamp, args []byte) {
 	}
 	at := time.Duration(micros) * time.Microsecond
 	p.usage[shape]++
-	p.clock.add(shape, bucketing.Shape{Phase: c.phase, Batch: c.paddedBatch, Query: c.paddedQuery, Blocks: c.paddedBlocks}, at)
+	p.clock.add(shape, tuple{c.paddedBatch, c.paddedQuery, c.paddedBlocks}.shape(c.phase), at)
 	if len(p.opening) == 0 {
 		p.began = at
 	}

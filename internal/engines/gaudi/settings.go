@@ -67,6 +67,7 @@ func (s settings) report(own bucketing.Set) engines.Report {
 		Limits:      s.limits(),
 		OwnList:     own,
 		SkipsWarmup: bool(s.SkipWarmup || s.Eager),
+		Fixed:       s.fixedPhases(),
 		Unmodelled:  s.unmodelled(),
 	}
 	if devices := s.TensorParallel * s.PipelineParallel; devices > 1 {
@@ -74,10 +75,9 @@ func (s settings) report(own bucketing.Set) engines.Report {
 	}
 	for _, bucket := range own {
 		if err := bucket.Validate(); err != nil && report.Unmodelled == nil {
-			report.Unmodelled = engines.Unsupported(fmt.Sprintf("the engine's own bucket %v is past what bucketwarm handles: %v", bucket, err))
+			report.Unmodelled = engines.Unsupported(fmt.Sprintf("a bucket of the engine's own list is too large: %v", err))
 		}
 	}
-	report.Fixed = s.fixedPhases()
 	return report
 }
 

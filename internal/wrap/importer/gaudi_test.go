@@ -37,6 +37,7 @@ func TestTheWholeEnginesFilesGiveItsTrueSteps(t *testing.T) {
 	}
 	same(t, "usage", imported.Usage, truth)
 	same(t, "own list", len(imported.OwnList), 132)
+	same(t, "sequences", imported.Limits.MaxNumSeqs, 256)
 	same(t, "device", imported.Device, "gaudi2")
 }
 

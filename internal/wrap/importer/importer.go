@@ -105,6 +105,7 @@ func Import(options Options, inputs ...Input) (Imported, error) {
 			return Imported{}, fmt.Errorf("%s: %w", input.Name, err)
 		}
 	}
+	im.learnEngine()
 	im.takeBestChannel()
 	return im.Imported, nil
 }
@@ -163,7 +164,9 @@ func (c *checksum) Write(chunk []byte) (int, error) {
 
 func (c *checksum) runID() string { return fmt.Sprintf("import-%08x-%x", c.sum, c.size) }
 
-func (im *importer) add(channel engines.Channel, input Input, run string, usage bucketing.Usage, times bucketing.Times) {
+func (im *importer) add(
+	channel engines.Channel, input Input, run string, usage bucketing.Usage, times bucketing.Times,
+) {
 	if len(usage) == 0 || channel.Name == "" {
 		return
 	}
@@ -199,7 +202,6 @@ func (im *importer) readLog(input Input) error {
 	if err := im.agree(im.Facts.Model, im.Facts.Limits); err != nil {
 		return err
 	}
-	im.learnEngine()
 	for _, note := range im.Facts.Notes {
 		im.warn("%s: %s", input.Name, note)
 	}
@@ -215,7 +217,7 @@ func (im *importer) readLog(input Input) error {
 // byBucket moves the times of a log's shapes to the buckets that they ran in. It returns nil if the
 // log does not show those.
 func (im *importer) byBucket(byShape bucketing.Times) bucketing.Times {
-	rules, err := im.engine.NewRules(im.Limits, im.Defaults(bucketing.Defaults{}))
+	rules, err := im.engine.NewRules(im.Limits, bucketing.Defaults{Version: im.Facts.Version})
 	if err != nil {
 		return nil
 	}

@@ -72,7 +72,8 @@ func mustImport(t testing.TB, engine string, texts ...string) Imported {
 
 func same[T any](t *testing.T, what string, got, want T) {
 	t.Helper()
-	if diff := cmp.Diff(want, got, cmpopts.EquateEmpty(), cmpopts.EquateNaNs(), cmpopts.EquateApprox(1e-9, 0)); diff != "" {
+	diff := cmp.Diff(want, got, cmpopts.EquateEmpty(), cmpopts.EquateNaNs(), cmpopts.EquateApprox(1e-9, 0))
+	if diff != "" {
 		t.Errorf("%s (-want +got):\n%s", what, diff)
 	}
 }
@@ -109,6 +110,8 @@ func TestVLLMLogGivesWhatTheSchedulerRanHoweverItWasSaved(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	colours := strings.NewReplacer(
+		"(APIServer", "\x1b[1;36m(APIServer", " INFO ", "\x1b[0;0m \x1b[32mINFO\x1b[0m ", "): ", "): \x1b[1m")
 	for name, text := range map[string]string{
 		"plain":         log,
 		"CRLF":          each("%s\r\n"),
@@ -116,12 +119,13 @@ func TestVLLMLogGivesWhatTheSchedulerRanHoweverItWasSaved(t *testing.T) {
 		"kubectl":       each("[pod/llm-0/vllm] 2026-08-17T10:00:00.123456789Z %s\n"),
 		"compose":       each("vllm-1  | %s\n"),
 		"docker's file": each(`{"log":%q,"stream":"stdout"}` + "\n"),
-		"colours":       strings.NewReplacer("(APIServer", "\x1b[1;36m(APIServer", " INFO ", "\x1b[0;0m \x1b[32mINFO\x1b[0m ", "): ", "): \x1b[1m").Replace(log),
+		"colours":       colours.Replace(log),
 		"progress bars": each("\rLoading:  50%%|#####     | 1/2 [00:01<00:01]%s\n"),
 	} {
 		imported := mustImport(t, "vllm", text)
 		same(t, name, imported.Usage, scheduled(t))
-		same(t, name, imported.Limits, bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128})
+		same(t, name, imported.Limits,
+			bucketing.Limits{MaxNumSeqs: 128, MaxNumBatchedTokens: 2048, MaxModelLen: 8192, BlockSize: 128})
 		if f := imported.Facts; imported.Model != "tiny" || f.KVTokens != 524288 || !f.Ready {
 			t.Errorf("%s: got %+v", name, f)
 		}
@@ -129,7 +133,8 @@ func TestVLLMLogGivesWhatTheSchedulerRanHoweverItWasSaved(t *testing.T) {
 }
 
 func iteration(contextRequests, contextTokens, requests, tokens int, end string) string {
-	return fmt.Sprintf("INFO Iteration(5): %d context requests, %d context tokens, %d generation requests, %d generation tokens, iteration elapsed time: 1.00 ms%s\n",
+	return fmt.Sprintf("INFO Iteration(5): %d context requests, %d context tokens, "+
+		"%d generation requests, %d generation tokens, iteration elapsed time: 1.00 ms%s\n",
 		contextRequests, contextTokens, requests, tokens, end)
 }
 
@@ -142,20 +147,28 @@ func TestPublishedLogs(t *testing.T) {
 		{"vllm", "vllm/cudagraph-table.log", nil},
 		{"sglang", "sglang/steps.log", bucketing.Usage{decode(32, 0): 40, prefill(1, 158, 0): 1, prefill(1, 290, 0): 1}},
 		{"sglang", "sglang/prefill-old.log", bucketing.Usage{prefill(1, 1, 0): 1}},
-		{"sglang", "sglang/steps-eager.log", bucketing.Usage{decode(46, 0): 40, decode(36, 0): 40, decode(28, 0): 40, decode(22, 0): 40}},
-		{"vllm-gaudi", "gaudi/log-not-warmed-variants.log", bucketing.Usage{prefill(1, 36864, 0): 1, prefill(16, 896, 0): 1, prefill(4, 128, 0): 1, decode(4, 128): 1}},
+		{"sglang", "sglang/steps-eager.log", bucketing.Usage{
+			decode(46, 0): 40, decode(36, 0): 40, decode(28, 0): 40, decode(22, 0): 40,
+		}},
+		{"vllm-gaudi", "gaudi/log-not-warmed-variants.log", bucketing.Usage{
+			prefill(1, 36864, 0): 1, prefill(16, 896, 0): 1, prefill(4, 128, 0): 1, decode(4, 128): 1,
+		}},
 	} {
 		same(t, c.file, mustImport(t, c.engine, shared(t, c.file)).Usage, c.want)
 	}
-	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts, enginelog.Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
-	same(t, "vLLM's mode", mustImport(t, "vllm", shared(t, "vllm/mode-downgrade.log")).Facts.Notes, []string{"vLLM lowered cudagraph_mode to PIECEWISE"})
+	same(t, "vLLM's start", mustImport(t, "vllm", shared(t, "vllm/startup-tp2.log")).Facts,
+		enginelog.Facts{KVTokens: 132128, FullGraphs: 35, Warmed: 86, WarmupSeconds: 10, GraphBytes: 1.22 * (1 << 30)})
+	same(t, "vLLM's mode", mustImport(t, "vllm", shared(t, "vllm/mode-downgrade.log")).Facts.Notes,
+		[]string{"vLLM lowered cudagraph_mode to PIECEWISE"})
 	same(t, "SGLang's start", mustImport(t, "sglang", shared(t, "sglang/capture-new.log")).Facts,
 		enginelog.Facts{
 			Listed: bucketing.Set{decode(1, 0), decode(2, 0)}, Limits: bucketing.Limits{GraphMode: bucketing.DecodeGraphs},
 			Warmed: 2, WarmupSeconds: 2.58, Ready: true,
 		})
-	same(t, "listed", len(mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-plugin-generated-buckets-docs.log")).Facts.Listed), 36+42)
-	same(t, "eight ranks", mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-fork-405b-tp8-warmup.log")).Warmups, []enginelog.Warmup{{Bucket: decode(96, 896), Seconds: 45}})
+	listed := mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-plugin-generated-buckets-docs.log")).Facts.Listed
+	same(t, "listed", len(listed), 36+42)
+	same(t, "eight ranks", mustImport(t, "vllm-gaudi", shared(t, "gaudi/log-fork-405b-tp8-warmup.log")).Warmups,
+		[]enginelog.Warmup{{Bucket: decode(96, 896), Seconds: 45}})
 }
 
 func TestForwardLinesCountOneRankOfEachGroupAfterItsWarmup(t *testing.T) {
@@ -175,7 +188,8 @@ func TestForwardLinesCountOneRankOfEachGroupAfterItsWarmup(t *testing.T) {
 (RayWorkerWrapper pid=6) [fwd] ('decode', 8, 1, 8)
 [fwd] ('decode', 8, 1, 1`
 	imported := mustImport(t, "vllm-gaudi", log)
-	same(t, "usage", imported.Usage, bucketing.Usage{decode(2, 2): 1, prefill(2, 256, 4): 1, decode(4, 64): 2, decode(8, 8): 1})
+	same(t, "usage", imported.Usage,
+		bucketing.Usage{decode(2, 2): 1, prefill(2, 256, 4): 1, decode(4, 64): 2, decode(8, 8): 1})
 	same(t, "channel", imported.Channel, "fwd lines")
 }
 
@@ -232,11 +246,15 @@ func TestImportRefusesToMixAndCountsACopyOnce(t *testing.T) {
 }
 
 func FuzzImport(f *testing.F) {
-	f.Add(iteration(1, 5, 2, 2, "") + "with config: model='m', 'cudagraph_capture_sizes': [1, 2]\nCapping cudagraph capture sizes from max 2 to 1")
+	f.Add(iteration(1, 5, 2, 2, "") + "with config: model='m', 'cudagraph_capture_sizes': [1, 2]\n" +
+		"Capping cudagraph capture sizes from max 2 to 1")
 	f.Add(sample(f, "server_events_no_cache_keys.json")[:2500])
-	f.Add("\x1b[1m(W_TP0 pid=1) [fwd] ('prompt', 2, 128, 8)\rGenerated 1 decode buckets: [(1, 1, 2)]\nConfiguration: (decode, 1, 2) was not warmed-up!")
-	f.Add("01-02 15:04:57 [Warmup][Decode][1/1] batch_size:1 seq_len:128 free_mem:1 GiB\n01-02 15:04:58 Warmup finished in 1")
-	f.Add("Decode batch, #running-req: 3, cuda graph: False\nCapture cuda graph bs [1, 2]\nmax_total_num_tokens=1, context_len=2")
+	f.Add("\x1b[1m(W_TP0 pid=1) [fwd] ('prompt', 2, 128, 8)\rGenerated 1 decode buckets: [(1, 1, 2)]\n" +
+		"Configuration: (decode, 1, 2) was not warmed-up!")
+	f.Add("01-02 15:04:57 [Warmup][Decode][1/1] batch_size:1 seq_len:128 free_mem:1 GiB\n" +
+		"01-02 15:04:58 Warmup finished in 1")
+	f.Add("Decode batch, #running-req: 3, cuda graph: False\nCapture cuda graph bs [1, 2]\n" +
+		"max_total_num_tokens=1, context_len=2")
 	f.Fuzz(func(t *testing.T, text string) {
 		for _, engine := range []string{"vllm-gaudi", "vllm", "sglang"} {
 			imported, _ := tryImport(engine, bucketing.Limits{}, text)
@@ -256,9 +274,10 @@ func FuzzImport(f *testing.F) {
 func BenchmarkImport(b *testing.B) {
 	var forward, batches strings.Builder
 	for i := range 1000 {
-		fmt.Fprintf(&forward, "(Worker_TP%d pid=51%[1]d) WARNING 06-26 17:18:01 [debug.py:18] [fwd] ('decode', %d, 1, %d)\n", i%2, 1+i%64, 128+i)
-		fmt.Fprintf(&batches, "[2026-04-05 20:02:51 TP0] Decode batch, #running-req: %d, #token: 11179, token usage: 0.08, cuda graph: True, "+
-			"gen throughput (token/s): 1635.11, #queue-req: 0\n", 1+i%200)
+		fmt.Fprintf(&forward, "(Worker_TP%d pid=51%[1]d) WARNING 06-26 17:18:01 [debug.py:18] [fwd] ('decode', %d, 1, %d)\n",
+			i%2, 1+i%64, 128+i)
+		fmt.Fprintf(&batches, "[2026-04-05 20:02:51 TP0] Decode batch, #running-req: %d, #token: 11179, "+
+			"token usage: 0.08, cuda graph: True, gen throughput (token/s): 1635.11, #queue-req: 0\n", 1+i%200)
 	}
 	for _, c := range []struct{ name, engine, text string }{
 		{"gaudi-profiler", "vllm-gaudi", sample(b, "server_events_no_cache_keys.json")},
@@ -280,7 +299,8 @@ func BenchmarkImport(b *testing.B) {
 }
 
 func TestImportReadsARotatedLog(t *testing.T) {
-	const line = "INFO Engine 000: Iteration(1): 0 context requests, 0 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 7.00 ms\n"
+	const line = "INFO Engine 000: Iteration(1): 0 context requests, 0 context tokens, " +
+		"3 generation requests, 3 generation tokens, iteration elapsed time: 7.00 ms\n"
 	var packed bytes.Buffer
 	w := gzip.NewWriter(&packed)
 	if _, err := w.Write([]byte(line)); err != nil || w.Close() != nil {

@@ -51,7 +51,8 @@ func TestProfileEqualsTheTruthHoweverItIsCut(t *testing.T) {
 		t.Fatal(err)
 	}
 	same(t, "closed and indented", mustImport(t, "vllm-gaudi", indented.String()).Usage, want)
-	same(t, "two stages and their log", mustImport(t, "vllm-gaudi", string(text), string(text[:len(text)-3000]), "[fwd] ('decode', 4, 1, 64)").Usage, want)
+	stages := mustImport(t, "vllm-gaudi", string(text), string(text[:len(text)-3000]), "[fwd] ('decode', 4, 1, 64)")
+	same(t, "two stages and their log", stages.Usage, want)
 }
 
 func TestATornProfileInventsNoShape(t *testing.T) {
@@ -84,7 +85,8 @@ func TestWithoutCacheKeysBlocksAreNeverTooLow(t *testing.T) {
 	}
 	for i, real := range want {
 		excess := got[i].Blocks - real.Blocks
-		if got[i].Blocks = real.Blocks; got[i] != real || excess < 0 || excess >= real.Batch || excess > 0 && real.Phase == bucketing.Prefill {
+		got[i].Blocks = real.Blocks
+		if got[i] != real || excess < 0 || excess >= real.Batch || excess > 0 && real.Phase == bucketing.Prefill {
 			t.Errorf("%v was read as %v with %d blocks more", real, got[i], excess)
 		}
 	}
@@ -114,7 +116,8 @@ func TestPaddedBlocksStandInWhereRealOnesAreNotReported(t *testing.T) {
 }
 
 func readProfile(t rapid.TB, file io.Reader) engines.Profile {
-	profile, err := definition("vllm-gaudi").Saved.NewProfileReader()(file, bucketing.Limits{}, func([]bucketing.Shape, time.Duration) {})
+	read := definition("vllm-gaudi").Saved.NewProfileReader()
+	profile, err := read(file, bucketing.Limits{}, func([]bucketing.Shape, time.Duration) {})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -57,7 +57,8 @@ func awaitGone(t *testing.T, pid string) {
 		t.Fatal(err)
 	}
 	for deadline := time.Now().Add(20 * time.Second); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
-		if stat, _ := os.ReadFile("/proc/" + pid + "/stat"); syscall.Kill(id, 0) != nil || bytes.Contains(stat, []byte(") Z ")) {
+		stat, _ := os.ReadFile("/proc/" + pid + "/stat")
+		if syscall.Kill(id, 0) != nil || bytes.Contains(stat, []byte(") Z ")) {
 			return
 		}
 	}
@@ -243,7 +244,8 @@ func TestOrphansAreReapedWithoutLosingTheExitCode(t *testing.T) {
 		t.Skip("needs setsid")
 	}
 	// kill -0 succeeds on a zombie, so the loop ends only once the orphan has been reaped.
-	run, _ := supervise(t, `orphan=$(setsid sleep 0.1 >/dev/null & echo $!); while kill -0 $orphan 2>/dev/null; do sleep 0.02; done; exit 9`)
+	run, _ := supervise(t, `orphan=$(setsid sleep 0.1 >/dev/null & echo $!)
+while kill -0 $orphan 2>/dev/null; do sleep 0.02; done; exit 9`)
 	if err := run.Wait(); fmt.Sprint(err) != "exit status 9" {
 		t.Errorf("got %v", err)
 	}
