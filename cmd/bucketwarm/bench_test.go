@@ -231,7 +231,7 @@ func BenchmarkOpenStreams(b *testing.B) {
 	defer debug.SetGCPercent(previous)
 	for _, streams := range []int{200, 2000} {
 		b.Run(fmt.Sprint(streams), func(b *testing.B) {
-			line := fmt.Sprintf("bench --json --url %s --requests %d --request-rate %d --random-input-len 1000 --random-output-len %d",
+			line := fmt.Sprintf("bench --json --url %s --requests %d --request-rate %d --input-len 1000 --output-len %d",
 				server.URL, streams, streams/2, tokens)
 			for b.Loop() {
 				var run results.Run

@@ -9,7 +9,6 @@ import (
 	"strings"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
-	"github.com/bucketwarm/bucketwarm/internal/sizing/regress"
 )
 
 // Group is what was measured. Each group gets a cost model of its own. Any field may be unknown.
@@ -92,8 +91,3 @@ func byGroup(measurements []Measurement) [][]Measurement {
 	}
 	return groups
 }
-
-// Median is [regress.Median].
-//
-// Deprecated: call that.
-func Median(values []float64) float64 { return regress.Median(values) }

@@ -35,9 +35,10 @@ func toy() Problem {
 		Prefill: []bucketing.Term{{Feature: bucketing.Tokens, Rate: 1}},
 		Decode:  []bucketing.Term{{Feature: bucketing.Fixed, Rate: 10}, {Feature: bucketing.Sequences, Rate: 1}},
 	}
+	node := Cluster{Nodes: 1, DevicesPerNode: 4, DeviceBytes: 1e10, Utilization: 1, LinkRate: 1e9, NetworkRate: 1e8}
 	return Problem{
 		Model:         Model{Layers: 4, Heads: 4, KVHeads: 4, WeightBytes: 1e9, KVBytesPerToken: 1e5},
-		Cluster:       Cluster{Nodes: 1, DevicesPerNode: 4, DeviceBytes: 1e10, Utilization: 1, LinkRate: 1e9, NetworkRate: 1e8},
+		Cluster:       node,
 		Costs:         map[int]*bucketing.CostModel{1: {Step: step}},
 		MaxPipeline:   2,
 		EngineName:    known.ForPlanning,

@@ -126,7 +126,7 @@ func TestFailuresAndCaveats(t *testing.T) {
 }
 
 func TestFaultsNameLineAndCause(t *testing.T) {
-	edited := func(old, new string) string { return strings.Replace(fromVLLM, old, new, 1) }
+	edited := func(from, to string) string { return strings.Replace(fromVLLM, from, to, 1) }
 	for _, test := range []struct{ text, want string }{
 		{"", "run.json:1: unexpected end of JSON input"},
 		{"{\n\"completed\": 1,\n}", "run.json:3: invalid character"},

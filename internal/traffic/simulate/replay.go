@@ -55,7 +55,8 @@ func Replay(spec workload.Spec, config Config) (Outcome, error) {
 		notes = append(notes, "The trace is text, so its lengths are estimates, at four bytes a token")
 	}
 	if seconds, assumed := resolved.compileTime(bucketing.Shape{}); assumed && result.Simulation.RuntimeCompiles > 0 {
-		notes = append(notes, fmt.Sprintf("Each compile is assumed to take %g s; set it with --compile-time or --cost", seconds))
+		notes = append(notes, fmt.Sprintf(
+			"Each compile is assumed to take %g s; set it with --compile-time or --cost", seconds))
 	}
 	return Outcome{Run: run, Usage: result.Usage, Notes: notes}, nil
 }

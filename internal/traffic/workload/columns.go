@@ -173,6 +173,6 @@ func parseDate(text string) (time.Duration, error) {
 			return time.Duration(date.UnixNano()), nil
 		}
 	}
-	return 0, fmt.Errorf("arrival %s is not a time like 2024-05-10 18:17:03.98: write the year first, and keep the seconds",
-		table.Quote(text))
+	return 0, fmt.Errorf(
+		"arrival %s is not a time like 2024-05-10 18:17:03.98: write the year first, and keep the seconds", table.Quote(text))
 }
