@@ -48,42 +48,44 @@ func (h Histogram) Count() int64 {
 	return count
 }
 
-// TotalMillis is the sum of the durations in h, to within 2%.
-func (h Histogram) TotalMillis() float64 {
-	var total float64
-	for bin, count := range h {
-		total += float64(count) * binMillis(bin)
-	}
-	return total
+// Bin is the durations that a histogram cannot tell apart.
+type Bin struct {
+	// Millis is its centre, which is within 2% of each of them.
+	Millis float64
+	Count  int64
 }
 
-// Quantile returns the duration, in milliseconds, that the given share of h does not exceed. That is
-// the centre of a bin, so it is right to within 2%. It is 0 if h is empty.
+// Bins lists the bins of h, shortest first.
+func (h Histogram) Bins() []Bin {
+	bins := make([]Bin, 0, len(h))
+	for _, n := range slices.Sorted(maps.Keys(h)) {
+		bins = append(bins, Bin{Millis: math.Pow(binGrowth, float64(n)), Count: h[n]})
+	}
+	return bins
+}
+
+// Quantile returns the duration, in milliseconds, that the given share of h does not exceed. It is 0
+// if h is empty.
 func (h Histogram) Quantile(share float64) float64 {
 	rank := share * float64(h.Count())
 	var passed int64
-	for _, bin := range slices.Sorted(maps.Keys(h)) {
-		passed += h[bin]
-		if passed > 0 && float64(passed) >= rank {
-			return binMillis(bin)
+	for _, bin := range h.Bins() {
+		passed += bin.Count
+		if float64(passed) >= rank {
+			return bin.Millis
 		}
 	}
 	return 0
 }
 
-// CountBetween is the number of durations whose bins are centred from least to most milliseconds.
-func (h Histogram) CountBetween(least, most float64) int64 {
-	var count int64
-	for bin, n := range h {
-		millis := binMillis(bin)
-		if least <= millis && millis <= most {
-			count += n
-		}
+// TotalMillis is the sum of the durations in h, to within 2%.
+func (h Histogram) TotalMillis() float64 {
+	var total float64
+	for _, bin := range h.Bins() {
+		total += float64(bin.Count) * bin.Millis
 	}
-	return count
+	return total
 }
-
-func binMillis(bin int) float64 { return math.Pow(binGrowth, float64(bin)) }
 
 // Observe counts the time of one pass in a bucket.
 func (t Times) Observe(bucket Shape, millis float64) {

@@ -5,25 +5,25 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
 
-func TestAHistogramGivesQuantilesWithinTwoPercent(t *testing.T) {
+func TestAHistogramHoldsTimesToWithinTwoPercent(t *testing.T) {
 	histogram := bucketing.Histogram{}
-	if got := histogram.Quantile(0.5); got != 0 {
-		t.Errorf("an empty histogram has the median %g", got)
+	for _, millis := range []float64{250, 0.3, 7, 7.01} {
+		histogram.Observe(millis)
 	}
-	for millis := 1; millis <= 100; millis++ {
-		histogram.Observe(float64(millis))
+	want := []bucketing.Bin{{Millis: 0.3, Count: 1}, {Millis: 7, Count: 2}, {Millis: 250, Count: 1}}
+	if diff := cmp.Diff(want, histogram.Bins(), cmpopts.EquateApprox(0.02, 0)); diff != "" {
+		t.Error(diff)
 	}
-	for share, want := range map[float64]float64{0: 1, 0.25: 25, 0.5: 50, 1: 100} {
-		if got := histogram.Quantile(share); math.Abs(got/want-1) > 0.02 {
-			t.Errorf("quantile %g is %g, want %g", share, got, want)
-		}
+	if got := histogram.Quantile(0.5); math.Abs(got/7-1) > 0.02 {
+		t.Errorf("the median is %g", got)
 	}
-	if got := histogram.CountBetween(1.5, 5.5); got != 4 {
-		t.Errorf("counted %d times from 2 to 5", got)
+	if total := histogram.TotalMillis(); histogram.Count() != 4 || math.Abs(total/264.31-1) > 0.02 {
+		t.Errorf("%d times add up to %g", histogram.Count(), total)
 	}
 }
 

@@ -16,10 +16,6 @@ import (
 )
 
 const (
-	// typicalShare is the quantile of a bucket's times that stands for it. A busy host only ever
-	// makes a step slower, so the lower quartile holds until three steps in four are disturbed.
-	typicalShare = 0.25
-
 	// A bucket counts as measured once fewestAgreeing of its times lie within agreement of the
 	// typical one. Delays vary widely, so disturbed steps seldom agree by chance.
 	fewestAgreeing = 3
@@ -50,7 +46,8 @@ func FromTimes(times bucketing.Times, blockSize int) *bucketing.CostModel {
 	model.Memory, _ = regress.Formula(regress.Robust, sizes, regress.Flat())
 
 	measured := slices.DeleteFunc(slices.Clone(steps), func(p regress.Point) bool {
-		return times[p.Shape].Steps.CountBetween(p.Value/agreement, p.Value*agreement) < fewestAgreeing
+		_, agreeing := typical(times[p.Shape].Steps)
+		return agreeing < fewestAgreeing
 	})
 	if len(measured) < fewestMeasured || ignoresSize(measured) {
 		return model
@@ -65,10 +62,6 @@ func FromTimes(times bucketing.Times, blockSize int) *bucketing.CostModel {
 	model.Name = fmt.Sprintf("recorded (fitted to the times of %d passes in %d buckets)", passes, len(steps))
 	return model
 }
-
-// TypicalMillis is the time of a pass in a bucket when the host does not disturb it. It is 0 if
-// there are no steps.
-func TypicalMillis(steps bucketing.Histogram) float64 { return steps.Quantile(typicalShare) }
 
 // appendPoint adds a point, unless its value is unknown.
 func appendPoint(

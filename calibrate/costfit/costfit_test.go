@@ -1,6 +1,7 @@
 package costfit
 
 import (
+	"fmt"
 	"math"
 	"testing"
 	"time"
@@ -33,6 +34,25 @@ func wantNear(t *testing.T, what string, got, want float64) {
 	t.Helper()
 	if math.Abs(got/want-1) > 0.025 {
 		t.Errorf("%s is %.4g, want %.4g", what, got, want)
+	}
+}
+
+func TestTheTypicalTimeIsWhereTimesCrowd(t *testing.T) {
+	for want, times := range map[float64][]float64{
+		5:  {5},
+		6:  {6, 60},
+		7:  {7, 7, 7, 12, 15, 19, 26, 33, 41, 70},
+		8:  {1, 3, 4, 5, 6.5, 8, 8, 8, 11, 14, 20},
+		10: {9.6, 9.6, 9.6, 10, 10, 10, 10, 10},
+	} {
+		steps := bucketing.Histogram{}
+		for _, millis := range times {
+			steps.Observe(millis)
+		}
+		wantNear(t, fmt.Sprint(times), TypicalMillis(steps), want)
+	}
+	if got := TypicalMillis(nil); got != 0 {
+		t.Errorf("no steps take %g", got)
 	}
 }
 

@@ -62,6 +62,21 @@ func busyHost(random *rand.Rand, millis float64) float64 {
 	return quietHost(random, millis)
 }
 
+// lateHost is busy while the device works ahead of it. It sees two steps in five end late, on average
+// by a third of their length, and so sees the next step take that much less.
+func lateHost() host {
+	var wasLate float64
+	return func(random *rand.Rand, millis float64) float64 {
+		var late float64
+		if random.Float64() < 0.4 {
+			late = millis * random.ExpFloat64() / 3
+		}
+		seen := max(quietHost(random, millis)+late-wasLate, millis/10)
+		wasLate = late
+		return seen
+	}
+}
+
 // scheduleSteps returns the buckets of each step that the built-in engine runs under a load that
 // rises from idle to saturation.
 func scheduleSteps(t testing.TB, count int) [][]bucketing.Shape {
@@ -143,6 +158,7 @@ func checkRecovery(t *testing.T, steps [][]bucketing.Shape, smooth costFunc) {
 		{"smooth and quiet", smooth, quietHost},
 		{"cliffs and quiet", withCliffs(smooth), quietHost},
 		{"cliffs and busy", withCliffs(smooth), busyHost},
+		{"cliffs and late", withCliffs(smooth), lateHost()},
 	} {
 		model := FromTimes(record(steps, scenario.truth, scenario.host), blockSize)
 		var worst, apart, total float64

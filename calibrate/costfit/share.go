@@ -80,20 +80,18 @@ func (e estimates) correct(steps []step) {
 	// Noise can make the known passes seem to take a whole step. This much is always left.
 	const leastLeft = 0.01
 
-	ratios := map[bucketing.Shape][]float64{}
+	ratios := bucketing.Times{} // a histogram holds a ratio as well as it does a time
 	for _, s := range steps {
 		known, doubted := e.split(s)
 		left := max(s.millis-known, leastLeft*s.millis)
 		for _, bucket := range s.buckets {
 			if e[bucket].inDoubt {
-				ratios[bucket] = append(ratios[bucket], left/doubted)
+				ratios.Observe(bucket, left/doubted)
 			}
 		}
 	}
 	for bucket, ofBucket := range ratios {
-		slices.Sort(ofBucket)
-		typical := ofBucket[int(typicalShare*float64(len(ofBucket)-1))]
-		e[bucket] = estimate{millis: typical * e[bucket].millis, inDoubt: true}
+		e[bucket] = estimate{millis: TypicalMillis(ofBucket.Steps) * e[bucket].millis, inDoubt: true}
 	}
 }
 
