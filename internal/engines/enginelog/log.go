@@ -10,8 +10,10 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/internal/engines/logtext"
@@ -106,13 +108,22 @@ func (w Warmup) Known() (took time.Duration, bytes int64) {
 // A Rule reads the lines that hold its marker. rest is what follows the marker.
 type Rule struct {
 	marker []byte
-	read   func(s *State, line, rest []byte)
-	step   func(s *State, line, rest []byte) (hide bool)
+	// hint is the part of the marker that is quickest to search for.
+	hint []byte
+	read func(s *State, line, rest []byte)
+	step func(s *State, line, rest []byte) (hide bool)
 }
 
 // On returns a rule. A line is read by every rule whose marker it holds.
 func On(marker string, read func(s *State, line, rest []byte)) Rule {
-	return Rule{marker: []byte(marker), read: read}
+	return Rule{marker: []byte(marker), hint: hintOf(marker), read: read}
+}
+
+// hintOf cuts a marker at its first byte that is rare in a log. A search stops at every byte that
+// matches the first that it looks for, so one that starts with a space or a small letter is slow.
+func hintOf(marker string) []byte {
+	rare := strings.IndexFunc(marker, func(r rune) bool { return !unicode.IsLower(r) && r != ' ' && r != ':' })
+	return []byte(marker[max(0, rare):])
 }
 
 // OnStep returns a rule for lines that come once a step, which no later rule sees. step reports
@@ -145,6 +156,9 @@ func (l *Log) Line(line []byte) (hide bool) {
 	}
 	for i := range l.format.Rules {
 		rule := &l.format.Rules[i]
+		if !bytes.Contains(line, rule.hint) {
+			continue
+		}
 		_, rest, found := bytes.Cut(line, rule.marker)
 		switch {
 		case !found:

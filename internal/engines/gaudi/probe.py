@@ -80,7 +80,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Bucket = tuple[int, ...]
 # A lookup is the key that the engine looked for, and the bucket that it found.
-Lookup = tuple[Sequence[object], object]
+Lookup = tuple[Sequence[object], Bucket]
 
 
 class Lists(TypedDict):
@@ -151,15 +151,15 @@ class Link:
             raise ConnectionError("bucketwarm has gone")
         return reply.decode()
 
-    def tell(self, message: Mapping[str, object]) -> None:
+    def tell(self, message: str) -> None:
         """Sends as much as the socket takes without waiting, and keeps the rest for the next call."""
         if len(self.backlog) > BACKLOG_BYTES:
             self.dropped += 1
         else:
             if self.dropped:
-                message = {**message, "dropped": self.dropped}
+                message = f"{encode({'dropped': self.dropped})}\n{message}"
                 self.dropped = 0
-            self.backlog += encode(message).encode() + b"\n"
+            self.backlog += f"{message}\n".encode()
         try:
             sent = self.socket.send(self.backlog)
         except BlockingIOError:
@@ -296,7 +296,7 @@ class Probe:
         self.prompts: list[Lookup] = []
         self.decodes: list[Lookup] = []
         # Each wait for the device has the number of its step, its start and its end.
-        self.waits: deque[tuple[int, int, int]] = deque(maxlen=64)
+        self.waits: deque[list[int]] = deque(maxlen=64)
 
         wrap(self.manager, "generate_decode_buckets", self.generate_decode_buckets)
         wrap(self.manager, "find_prompt_bucket", self.find_prompt_bucket)
@@ -304,12 +304,12 @@ class Probe:
         for name in RUNNER_HOOKS:
             wrap(runner, name, getattr(self, name.lstrip("_")))
 
-    def tell(self, message: Mapping[str, object]) -> None:
-        """Reports without waiting. After an error it reports no more."""
+    def tell(self, message: Callable[P, str], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Makes a message and sends it without waiting. After an error it sends no more."""
         if self.link is None:
             return
         try:
-            self.link.tell(message)
+            self.link.tell(message(*args, **kwargs))
         except Exception as error:
             self.link = None
             warn(error)
@@ -380,7 +380,8 @@ class Probe:
         with harmless():
             now, memory = time.perf_counter_ns(), self.memory_in_use()
             if ended is not None:
-                self.tell({"warmed": {"buckets": ended[0], "nanos": now - ended[1], "bytes": int(memory - ended[2])}})
+                warmed = {"buckets": ended[0], "nanos": now - ended[1], "bytes": int(memory - ended[2])}
+                self.tell(encode, {"warmed": warmed})
             if buckets is not None:
                 self.warming = (buckets, now, memory)
 
@@ -399,33 +400,41 @@ class Probe:
         finally:
             self.in_prefill = False
 
-    def find_prompt_bucket(self, original: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def find_prompt_bucket(self, original: Callable[P, Bucket], /, *args: P.args, **kwargs: P.kwargs) -> Bucket:
         bucket = original(*args, **kwargs)
         if self.in_prefill:
             self.prompts.append((args, bucket))
         return bucket
 
-    def find_decode_bucket(self, original: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def find_decode_bucket(self, original: Callable[P, Bucket], /, *args: P.args, **kwargs: P.kwargs) -> Bucket:
         bucket = original(*args, **kwargs)
         self.decodes.append((args[:2], bucket))
         return bucket
 
     def sample_tokens(self, original: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         output = original(*args, **kwargs)
-        prompts, decodes = self.prompts, self.decodes
+        if not self.in_warmup and (self.prompts or self.decodes):
+            self.tell(self.step_message, output)
         self.prompts, self.decodes = [], []
-        if self.link is None or self.in_warmup or not (prompts or decodes):
-            return output
-        self.steps += 1
-        step = {"n": self.steps, "prompts": prompts, "decodes": decodes, "at": (self.began, time.perf_counter_ns())}
-        if isinstance(output, self.deferred_output):
-            step["deferred"] = True
-            vars(output)[OUTPUT_TAG] = (self, self.steps)
-        else:
-            step["sampled"] = any(getattr(output, "sampled_token_ids", None) or ())
-        step["waits"] = [self.waits.popleft() for _ in range(len(self.waits))]
-        self.tell({"step": step})
         return output
+
+    def step_message(self, output: object) -> str:
+        """Writes the JSON by hand, since the encoder would take as long as all the rest of a step's report."""
+        handed_at = time.perf_counter_ns()
+        self.steps += 1
+        ending = ""
+        if isinstance(output, self.deferred_output):
+            ending = ',"deferred":true'
+            setattr(output, OUTPUT_TAG, (self, self.steps))
+        elif any(getattr(output, "sampled_token_ids", ())):
+            ending = ',"sampled":true'
+        prompts = ",".join([f"[[{n},{q},{c}],[{b[0]},{b[1]},{b[2]}]]" for (n, q, c), b in self.prompts])
+        decodes = ",".join([f"[[{n},{c}],[{b[0]},1,{b[2]}]]" for (n, c), b in self.decodes])
+        waits = [self.waits.popleft() for _ in range(len(self.waits))]
+        return (
+            f'{{"step":{{"n":{self.steps},"at":[{self.began},{handed_at}],"waits":{waits},'
+            f'"prompts":[{prompts}],"decodes":[{decodes}]{ending}}}}}'
+        )
 
 
 def get_output(original: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -436,7 +445,7 @@ def get_output(original: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -
     if tag is not None:
         probe, step = tag
         # This may be another thread than the steps', so it leaves the socket to them.
-        probe.waits.append((step, began, time.perf_counter_ns()))
+        probe.waits.append([step, began, time.perf_counter_ns()])
     return result
 
 

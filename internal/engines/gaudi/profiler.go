@@ -54,12 +54,8 @@ var eventKey = []byte(`"pid"`)
 // splitEvents is a [bufio.SplitFunc] that cuts a file where each event begins. A file is never valid
 // JSON as a whole: its array is not closed, and a kill or a rotation can cut an event in two.
 func splitEvents(data []byte, atEOF bool) (advance int, event []byte, err error) {
-	// The search skips the key of the event that data begins with.
-	from := bytes.IndexByte(data, ':') + 1
-	key := bytes.Index(data[from:], eventKey)
-	switch {
-	case from > 0 && key >= 0:
-		end := max(from, bytes.LastIndexByte(data[:from+key], '{'))
+	switch end := nextEvent(data); {
+	case end > 0:
 		return end, data[:end], nil
 	case len(data) > maxEventBytes:
 		return len(data), nil, nil
@@ -67,6 +63,21 @@ func splitEvents(data []byte, atEOF bool) (advance int, event []byte, err error)
 		return len(data), data, nil
 	}
 	return 0, nil, nil
+}
+
+// nextEvent returns where the first event begins that is not at the start of data, or 0.
+func nextEvent(data []byte) int {
+	for from := 1; from < len(data); from++ {
+		brace := bytes.IndexByte(data[from:], '{')
+		if brace < 0 {
+			break
+		}
+		from += brace
+		if bytes.HasPrefix(bytes.TrimLeft(data[from+1:], " \t\r\n"), eventKey) {
+			return from
+		}
+	}
+	return 0
 }
 
 // profile is what one file has shown so far.
@@ -120,7 +131,6 @@ func (h *header) read(key, value []byte, _ jsonparser.ValueType, end int) error 
 
 // read ignores an event that is not whole.
 func (p *profile) read(event []byte) {
-	event = bytes.TrimLeft(event, "[ \t\r\n")
 	if !bytes.HasPrefix(event, []byte("{")) {
 		return
 	}
@@ -184,7 +194,8 @@ func (c *counters) read(key, value []byte, _ jsonparser.ValueType, _ int) error 
 
 func (p *profile) readPass(timestamp, args []byte) {
 	c := counters{context: -1, blocks: -1, paddedBlocks: -1}
-	micros, errTime := jsonparser.ParseFloat(timestamp)
+	whole, _, _ := bytes.Cut(timestamp, []byte("."))
+	micros, errTime := jsonparser.ParseInt(whole)
 	if errTime != nil || jsonparser.ObjectEach(args, c.read) != nil {
 		return
 	}

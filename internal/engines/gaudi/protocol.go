@@ -15,7 +15,7 @@ import (
 )
 
 // A message is one line from the probe. The first rank of each replica sends Hello and gets an
-// [answer], sends Installed and gets an empty line, and then sends Warmed and Step without waiting.
+// [answer], sends Installed and gets an empty one, and then sends Warmed and Step without waiting.
 // Any process may send Failed, on a connection of its own.
 type message struct {
 	Hello     *hello  `json:"hello"`
@@ -24,7 +24,7 @@ type message struct {
 	Warmed    *warmed `json:"warmed"`
 	Step      *step   `json:"step"`
 	Failed    string  `json:"failed"`
-	// Dropped counts the messages before this one that found no room, while we did not read.
+	// Dropped counts the messages that found no room, while we did not read.
 	Dropped int `json:"dropped"`
 }
 
@@ -149,9 +149,6 @@ func (c *conversation) take(line []byte) error {
 		return errors.New("it did not begin with its settings")
 	case m.Dropped > 0:
 		c.replica.Lost(fmt.Errorf("the probe dropped %d steps while bucketwarm was held up", m.Dropped))
-	}
-
-	switch {
 	case m.Installed != nil:
 		var cause error
 		if m.Cause != "" {

@@ -288,10 +288,31 @@ def run_steps(runner: HPUModelRunner) -> None:
         log(f"nanoseconds a step: {(time.process_time() - used) * 1e9 / count:.0f}")
 
 
-class Health(http.server.BaseHTTPRequestHandler):
-    def do_GET(self) -> None:
+class Routes(http.server.BaseHTTPRequestHandler):
+    runner: HPUModelRunner
+
+    def answer(self, content_type: str, body: str) -> None:
         self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
+        self.wfile.write(body.encode())
+
+    def do_GET(self) -> None:
+        """Answers /health and /v1/models alike."""
+        self.answer("application/json", '{"data": [{"id": "tiny"}]}')
+
+    def do_POST(self) -> None:
+        """Answers /v1/completions, with a step for each token."""
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        tokens = len(request["prompt"])
+        for i in range(request["max_tokens"]):
+            blocks = 1 + (tokens + i) // BLOCK_SIZE
+            self.runner.execute_model(([], (1, blocks, blocks)) if i else ([(tokens, 0)], None))
+            self.runner.sample_tokens().get_output()
+        events = ['{"choices": [{"text": "x"}]}'] * request["max_tokens"]
+        events += ['{"choices": [{"finish_reason": "length"}]}', "[DONE]"]
+        self.answer("text/event-stream", "".join(f"data: {event}\n\n" for event in events))
 
 
 def main() -> None:
@@ -303,7 +324,8 @@ def main() -> None:
     if THEN == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
     if THEN in ("serve", "deaf"):
-        http.server.HTTPServer(("127.0.0.1", flag("--port", 0)), Health).serve_forever()
+        Routes.runner = runner
+        http.server.HTTPServer(("127.0.0.1", flag("--port", 0)), Routes).serve_forever()
 
 
 main()

@@ -11,7 +11,7 @@
 //	                 or stall (never finish warmup)
 //
 // With --port it answers /health, and /v1/completions with a step for each token. The stand-in for
-// vllm-gaudi is gaudi.py, which replays no log, answers only /health, and has more variables.
+// vllm-gaudi is gaudi.py, which replays no log and has more variables.
 package standin
 
 import (

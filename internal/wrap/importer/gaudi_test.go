@@ -36,12 +36,11 @@ func TestTheWholeEnginesFilesGiveItsTrueSteps(t *testing.T) {
 		}
 	}
 	same(t, "usage", imported.Usage, truth)
-	same(t, "own list", len(imported.OwnList), 132)
-	same(t, "sequences", imported.Limits.MaxNumSeqs, 256)
+	same(t, "own list of an engine that ran on a file", imported.OwnList, nil)
 	same(t, "device", imported.Device, "gaudi2")
 }
 
-const gaudiStart = `non-default args: {'max_num_seqs': 8, 'max_num_batched_tokens': 512, 'max_model_len': 2048}
+const gaudiStart = `non-default args: {'max_num_batched_tokens': 512, 'max_model_len': 2048}
 INFO [runtime.py:32]     hw: gaudi3
 Usable num_blocks: 400, actual
 `
@@ -63,6 +62,7 @@ func TestAListIsTheOwnListOnlyIfTheLogShowsThat(t *testing.T) {
 	} {
 		same(t, name, mustImport(t, "vllm-gaudi", c.log).OwnList, c.want)
 	}
+	same(t, "the default max_num_seqs", mustImport(t, "vllm-gaudi", gaudiStart+gaudiLists).Limits.MaxNumSeqs, 8)
 	other, err := tryImport("vllm-gaudi", bucketing.Limits{MaxNumSeqs: 9}, gaudiStart+gaudiLists)
 	if err != nil || other.OwnList != nil {
 		t.Errorf("under other limits: got %v, %v", other.OwnList, err)
