@@ -1,6 +1,7 @@
 package gaudi
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
@@ -10,7 +11,9 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
-	"time"
+	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
@@ -107,10 +110,6 @@ func listenIn(folder string) (*net.UnixListener, error) {
 	return socket, nil
 }
 
-// drainTime is how long a connection is read once the engine has ended. It matters only if a stray
-// process keeps the connection open.
-const drainTime = 5 * time.Second
-
 // listener serves the probes of one engine.
 type listener struct {
 	folder  string
@@ -122,18 +121,53 @@ type listener struct {
 
 func (l *listener) accept(host engines.Host) {
 	for {
-		connection, err := l.socket.Accept()
+		accepted, err := l.socket.AcceptUnix()
 		if err != nil {
 			return // a probe that gets no answer leaves its engine alone
 		}
-		l.running.Go(func() {
-			defer connection.Close() //nolint:errcheck // nothing is left to send
-			defer context.AfterFunc(l.closing, func() {
-				_ = connection.SetDeadline(time.Now().Add(drainTime)) // fails only if it is closed already
-			})()
-			converse(connection, host)
-		})
+		connection, err := unpolled(accepted)
+		if err != nil {
+			host.Failed(fmt.Errorf("hear the probe: %w", err))
+			continue
+		}
+		l.running.Go(func() { l.serve(connection, host) })
 	}
+}
+
+// serve returns when the probe has gone, or when the listener is closed and all that the probe had
+// sent by then has been read.
+func (l *listener) serve(connection *os.File, host engines.Host) {
+	fd := int(connection.Fd())
+	done, stop := context.WithCancel(l.closing)
+	var closing sync.WaitGroup
+	closing.Go(func() {
+		<-done.Done()
+		_ = syscall.Shutdown(fd, syscall.SHUT_RD) // fails only if the probe has gone
+	})
+	converse(connection, host)
+	stop()
+	closing.Wait()
+	_ = connection.Close() // nothing is left to send
+}
+
+// unpolled closes a connection, and returns it as a file that Go's poller does not watch. The poller
+// would be woken by every step, at the engine's expense.
+func unpolled(connection *net.UnixConn) (*os.File, error) {
+	defer connection.Close() //nolint:errcheck // the copy stays open
+	raw, err := connection.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	var fd int
+	var errCopy error
+	err = raw.Control(func(polled uintptr) { fd, errCopy = unix.FcntlInt(polled, unix.F_DUPFD_CLOEXEC, 0) })
+	if err := cmp.Or(err, errCopy); err != nil {
+		return nil, err
+	}
+	if err := syscall.SetNonblock(fd, false); err != nil {
+		return nil, errors.Join(err, syscall.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), "probe"), nil
 }
 
 // Close takes in what the probes have sent, and removes their folder.
