@@ -1,13 +1,13 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/calibrate/review"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/engines/known"
 )
@@ -57,16 +57,5 @@ func defaultBuckets(origin configfiles.Origin, strategy bucketing.Strategy) (con
 		}
 		env.Defaults.Strategy = strategy
 	}
-	rules, err := known.NewRules(origin.Engine, origin.Limits, origin.Defaults(env.Defaults))
-	if err != nil {
-		return configfiles.File{}, err
-	}
-	origin.Limits = rules.Limits()
-	origin.EngineVersion = cmp.Or(bucketing.TraitsOf(rules).Estimate, origin.EngineVersion)
-	return configfiles.File{
-		Origin:    origin,
-		Buckets:   rules.Default(),
-		Variables: env.ListVariables(),
-		Warnings:  env.Ignored(nil),
-	}, nil
+	return review.Settings{Origin: origin, Env: env}.OwnListFile()
 }
