@@ -109,14 +109,29 @@ func UnpaddedMillis(rules Rules, cost Cost, shape Shape) float64 {
 }
 
 // Used returns the buckets that usage runs in when the engine holds the set loaded, with those
-// that it compiles for the shapes that miss.
+// that it compiles for the shapes that miss, and those that would give each decode a graph.
 func Used(rules Rules, loaded Set, usage Usage) Set {
 	router := NewRouter(rules, loaded)
 	used := map[Shape]bool{}
 	for shape := range usage {
-		if route := router.Route(shape); !route.Eager {
+		switch route := router.Route(shape); {
+		case !route.Eager:
 			used[route.Bucket] = true
+		case shape.Phase == Decode && Runnable(rules)(shape):
+			allowed, _ := rules.Load(Set{decodeBucketFor(rules.Limits(), shape.Batch)})
+			for _, bucket := range allowed {
+				used[bucket] = true
+			}
 		}
 	}
 	return slices.SortedFunc(maps.Keys(used), Shape.Compare)
+}
+
+// decodeBucketFor is the bucket to add for a decode that ran without a graph. It is rounded up, so
+// that a batch that keeps growing adds few.
+func decodeBucketFor(limits Limits, requests int) Shape {
+	const spacing = 8
+	multiple := max(1, limits.SizeMultiple)
+	size := min(RoundUp(requests, spacing), limits.MaxNumSeqs)
+	return SizeBucket(Decode, RoundUp(size, multiple))
 }

@@ -77,6 +77,17 @@ func TestNoSizePassesTheUsersCeilings(t *testing.T) {
 	}
 }
 
+func TestACalibrationGivesRecordedDecodesAGraphWithinTheCeiling(t *testing.T) {
+	rules := newRules(t, limits{MaxNumSeqs: 64, MaxNumBatchedTokens: 64, MaxCaptureSize: 32}, requests(1, 2, 4))
+	usage := bucketing.Usage{}
+	for _, shape := range requests(3, 13, 14, 50) {
+		usage[shape] = 1
+	}
+	if got := bucketing.Used(rules, rules.Default(), usage); !slices.Equal(got, requests(4, 16)) {
+		t.Errorf("got %v", got)
+	}
+}
+
 func TestAPrefillIsNotPaddedPastDouble(t *testing.T) {
 	rules := newRules(t, limits{MaxNumSeqs: 64, MaxNumBatchedTokens: 512}, nil)
 	lookup := rules.Lookup(tokens(512).Union(requests(64)))
