@@ -61,6 +61,10 @@ func (r *Run) choose(ctx context.Context, origin configfiles.Origin, rules bucke
 	}
 }
 
+func errCrashedOnList(exitCode int) error {
+	return fmt.Errorf("the engine exited with status %d while it started on the buckets", exitCode)
+}
+
 // inForce publishes the buckets that the engine has been seen to hold, and records under them.
 func (r *Run) inForce(origin configfiles.Origin, rules bucketing.Rules, held calibrate.Choice) {
 	r.update(func(status *admin.Status) {

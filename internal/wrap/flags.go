@@ -275,7 +275,7 @@ func (d *flagDriver) failed(facts enginelog.Facts, exitCode int) (*launch, error
 	case exitCode == 0:
 		return nil, nil
 	case len(ours) == 0 && d.given != nil && (facts.RefusedList || len(facts.Listed) > 0):
-		return d.fallBack(fmt.Errorf("the engine exited with status %d while it started on the buckets", exitCode))
+		return d.fallBack(errCrashedOnList(exitCode))
 	case len(ours) == 0:
 		return nil, nil
 	}

@@ -28,10 +28,14 @@ type probeDriver struct {
 	run        *Run
 	deployment engines.ByProbe
 	listener   io.Closer // nil if there is no probe
+	// onOwnList loads the probe, and changes nothing for the sake of another list.
+	onOwnList launch
 
 	mu sync.Mutex
 	// heard means that some replica has said what it holds, or the probe has said why it cannot.
 	heard bool
+	// keepsOwn means that the run has settled for the own list, and said so.
+	keepsOwn bool
 	// first is the replica that the status and the recording describe.
 	first *replica
 }
@@ -56,11 +60,12 @@ func (d *probeDriver) prepare(context.Context) (launch, error) {
 		return own, d.giveUp(fmt.Errorf("%w; set BUCKETWARM_STATE_DIR to a writable folder", err))
 	}
 	d.listener = listener
-	if r.file != nil {
-		command = d.deployment.ExpectList(command)
-	}
 	if r.options.Env.Calibrate {
 		command = d.deployment.SkipWarmup(command)
+	}
+	d.onOwnList = launch{command: command}
+	if r.file != nil {
+		command = d.deployment.ExpectList(command)
 	}
 	return launch{command: command}, nil
 }
@@ -93,12 +98,22 @@ func (d *probeDriver) check(enginelog.Facts) (*launch, error) {
 	return nil, nil
 }
 
-// failed leaves a crash to speak for itself.
+// failed starts the engine once more on its own list, if it has crashed after it took ours. Any other
+// crash speaks for itself.
 func (d *probeDriver) failed(facts enginelog.Facts, exitCode int) (*launch, error) {
-	if exitCode != 0 {
+	if exitCode == 0 {
+		return d.check(facts)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.first == nil || !d.first.choice.FromFile {
 		return nil, nil
 	}
-	return d.check(facts)
+	if err := d.run.fallBack(errCrashedOnList(exitCode)); err != nil {
+		return nil, err
+	}
+	d.first, d.keepsOwn = nil, true
+	return &d.onOwnList, nil
 }
 
 // look takes the misses from the log, since only the engine knows what it has compiled.
@@ -135,11 +150,11 @@ func (d *probeDriver) close() error {
 
 // Failed implements [engines.Host].
 func (d *probeDriver) Failed(cause error) {
+	// The lock keeps the engine from being found ready before a strict run has been refused.
 	d.mu.Lock()
-	repeated := d.heard
-	d.heard = true
-	d.mu.Unlock()
-	if !repeated {
+	defer d.mu.Unlock()
+	if !d.heard {
+		d.heard, d.keepsOwn = true, true
 		d.run.refuse(d.giveUp(cause))
 	}
 }
@@ -154,7 +169,10 @@ func (d *probeDriver) Choose(report engines.Report) (bucketing.Set, engines.Repl
 		return nil, chosen
 	}
 	chosen.rules = rules
-	if !r.mayApply() {
+	d.mu.Lock()
+	keepsOwn := d.keepsOwn
+	d.mu.Unlock()
+	if keepsOwn || !r.mayApply() {
 		return nil, chosen
 	}
 	chosen.choice, err = d.choose(chosen)

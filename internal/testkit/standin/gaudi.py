@@ -6,6 +6,7 @@ Besides the variables in standin.go it reads:
     STANDIN_RENAME   if set, one of the methods that the probe wraps has another name
     STANDIN_RANKS    how many ranks to run
     STANDIN_BARE     the rank that loads no plugin, as if it were on another host
+    STANDIN_FEWEST   it crashes in warmup if it has fewer decode buckets than this
     STANDIN_HURRY    if set, the probe waits only that many seconds for anything
     STANDIN_TIMED    if set, it prints the processor time of a step at the end
 """
@@ -130,6 +131,8 @@ class HPUModelRunner:
         if self.skip_warmup:
             log("Skipping warmup...")
             return
+        if len(manager.decode_buckets) < int(os.environ.get("STANDIN_FEWEST") or 0):
+            sys.exit("out of device memory")
         self.warming = True
         self.warmup_sampler()
         self.warmup_graphs(manager.prompt_buckets, True)
