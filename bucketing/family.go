@@ -13,18 +13,19 @@ type device struct{ prefill, decode []Term }
 // reads a byte, so about that many tokens cost as much as reading the weights. The KV cache is as
 // large as the weights at about 30,000 tokens without grouped-query attention, and at 100,000 or more
 // with it. Attention doubles the arithmetic of a token at a context of 20,000 tokens or more, and
-// sooner with a kernel that builds its mask in memory.
+// sooner with a kernel that builds its mask in memory. Past a few thousand tokens, a chunk's activations
+// outgrow the device's caches, and each further token costs more.
 var plausibleDevices = []device{
 	{ // Host-bound: launching kernels hides most of the work, and the host pays for each sequence.
 		prefill: []Term{{Fixed, 0, 1}, {Tokens, 0, 1.0 / 1024}},
-		decode:  []Term{{Fixed, 0, 1}, {Sequences, 0, 1.0 / 128}},
+		decode:  []Term{{Fixed, 0, 1}, {Sequences, 0, 1.0 / 96}},
 	},
 	{ // Memory-bound: a step takes as long as reading the weights and a large KV cache.
 		prefill: []Term{{Fixed, 0, 1}, {Tokens, 0, 1.0 / 256}, {Context, 0, 1.0 / 32768}},
 		decode:  []Term{{Fixed, 0, 1}, {Sequences, 0, 1.0 / 512}, {Context, 0, 1.0 / 32768}},
 	},
 	{ // Compute-bound: past a knee, time is in proportion to the tokens.
-		prefill: []Term{{Fixed, 0, 1}, {Tokens, 128, 1.0 / 128}},
+		prefill: []Term{{Fixed, 0, 1}, {Tokens, 128, 1.0 / 128}, {Tokens, 2048, 1.0 / 256}},
 		decode:  []Term{{Fixed, 0, 1}, {Sequences, 32, 1.0 / 64}},
 	},
 	{ // Attention-heavy: a long context slows every token.

@@ -6,23 +6,8 @@ import (
 	"slices"
 )
 
-// A schedule steers one run of annealing.
-type schedule struct {
-	moves int
-	// price is the value that a graph must save to be worth having.
-	price float64
-	// size, if it is set, is what the run is held near.
-	size float64
-}
-
-// energy is what a run minimises, in units of one graph.
-func (s schedule) energy(sc score) float64 {
-	energy := sc.value/s.price + sc.size + sc.breach
-	if s.size > 0 {
-		energy += tether * (sc.size - s.size) * (sc.size - s.size)
-	}
-	return energy
-}
+// energy is what annealing minimises, in units of one graph, where a graph must save price.
+func (sc score) energy(price float64) float64 { return sc.value/price + sc.size + sc.breach }
 
 // An archive holds the best safe layout that was seen in each [sizeClass].
 type archive map[int]scoredLayout
@@ -45,7 +30,7 @@ func (a archive) offer(l layout, sc score) {
 // anneal walks from start by random moves, and offers each layout on its way to found. It takes a move
 // for the worse now and then, ever more seldom, and so gets out of local optima. It returns the safe
 // layout with the least energy, or start if it met none.
-func (g *plane) anneal(start layout, run schedule, found archive) layout {
+func (g *plane) anneal(start layout, price float64, found archive) layout {
 	current := slices.Clone(start)
 	now := g.score(current, unlimited)
 	if math.IsInf(now.breach, 1) {
@@ -54,31 +39,31 @@ func (g *plane) anneal(start layout, run schedule, found archive) layout {
 	found.offer(current, now)
 	best, leastEnergy := slices.Clone(start), unlimited
 	if now.breach == 0 {
-		leastEnergy = run.energy(now)
+		leastEnergy = now.energy(price)
 	}
 
-	moves := run.moves * usualBuckets / max(usualBuckets, len(start))
+	length := annealMoves * usualBuckets / max(usualBuckets, len(start))
 	heat := startHeat
-	cooling := math.Pow(endHeat/startHeat, 1/float64(moves))
+	cooling := math.Pow(endHeat/startHeat, 1/float64(length))
 	var proposal layout
-	for range moves {
+	for range length {
 		heat *= cooling
 		proposal = g.move(append(proposal[:0], current...))
 		if !g.placeable(proposal) {
 			continue
 		}
 		g.sort(proposal)
-		// No move saves more than a row, so a breach much worse than the present one cannot pay.
+		// A move that breaks several more ceilings seldom pays, so its score is not worth finishing.
 		next := g.score(proposal, now.breach+2*breachPrice)
-		if run.energy(next) > run.energy(now)+heat*g.rng.ExpFloat64() {
+		if next.energy(price) > now.energy(price)+heat*g.rng.ExpFloat64() {
 			continue
 		}
 		current, proposal = proposal, current
 		now = next
 		found.offer(current, now)
-		if now.breach == 0 && run.energy(now) < leastEnergy {
+		if now.breach == 0 && now.energy(price) < leastEnergy {
 			best = append(best[:0], current...)
-			leastEnergy = run.energy(now)
+			leastEnergy = now.energy(price)
 		}
 	}
 	return best

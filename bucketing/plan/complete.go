@@ -18,17 +18,6 @@ type Completion struct {
 	Skipped []bucketing.Problem
 }
 
-// Complete is the old form of [CompleteFor].
-//
-// Deprecated: use [CompleteFor].
-func Complete(rules bucketing.Rules, buckets bucketing.Set, options Options) (Completion, error) {
-	p, err := newProblem(rules, nil, options)
-	if err != nil {
-		return Completion{}, err
-	}
-	return CompleteFor(rules, buckets, nil, p.options.Criteria)
-}
-
 // CompleteFor keeps what the engine can use of buckets, and adds the fewest that make the set safe by
 // [bucketing.Assess] with the same arguments. usage may be nil. For rules that have blocks and are not
 // [GridRules], it adds buckets of their own list, which may be more than the fewest.
@@ -42,11 +31,11 @@ func CompleteFor(
 	if err != nil {
 		return Completion{}, err
 	}
-	loaded, problems := rules.Load(buckets)
-	if given := len(buckets.Without(rules.Default())); given > maxGiven {
+	if len(buckets.Without(rules.Default())) > maxGiven {
 		return Completion{}, fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm",
 			len(buckets), maxGiven)
 	}
+	loaded, problems := rules.Load(buckets)
 	set, err := p.complete(loaded)
 	if err != nil {
 		return Completion{}, err
@@ -57,22 +46,40 @@ func CompleteFor(
 		// One listed size can stand for several graphs, and those were given with it.
 		completion.Added = set.Without(loaded)
 	}
+	completion.Skipped = explainSkipped(rules, buckets.Without(set), problems, set)
+	return completion, nil
+}
+
+// explainSkipped says why each of skipped is not in set. problems are those of loading the given buckets.
+func explainSkipped(
+	rules bucketing.Rules, skipped bucketing.Set, problems []bucketing.Problem, set bucketing.Set,
+) []bucketing.Problem {
+	known := map[bucketing.Shape]bucketing.Problem{}
+	for _, problem := range slices.Backward(problems) {
+		// Misuse is cured by adding a bucket, so it is never why one was left out.
+		if problem.Fate != bucketing.Misused {
+			known[problem.Bucket] = problem
+		}
+	}
 	router := bucketing.NewRouter(rules, set)
 	runnable := bucketing.Runnable(rules)
-	for _, bucket := range buckets.Without(set) {
-		skipped := bucketing.Problem{Bucket: bucket, Fate: bucketing.Dropped, Reason: "no step can reach it under these limits"}
-		known := slices.IndexFunc(problems, func(problem bucketing.Problem) bool {
-			return problem.Bucket == bucket && problem.Fate != bucketing.Misused
-		})
-		if route := router.Route(bucket); known >= 0 {
-			skipped = problems[known]
-		} else if !route.Missed() && runnable(bucket) {
-			skipped.Fate = bucketing.Altered
-			skipped.Reason = fmt.Sprintf("%v takes its place", route.Bucket)
+	var reasons []bucketing.Problem
+	for _, bucket := range skipped {
+		problem, found := known[bucket]
+		route := router.Route(bucket)
+		switch {
+		case found:
+		case !route.Missed() && runnable(bucket):
+			problem.Fate = bucketing.Altered
+			problem.Reason = fmt.Sprintf("%v takes its place", route.Bucket)
+		default:
+			problem.Fate = bucketing.Dropped
+			problem.Reason = "no step can reach it under these limits"
 		}
-		completion.Skipped = append(completion.Skipped, skipped)
+		problem.Bucket = bucket
+		reasons = append(reasons, problem)
 	}
-	return completion, nil
+	return reasons
 }
 
 // complete returns a safe set with as much of a loaded set as it can keep.
@@ -103,6 +110,10 @@ func (p *problem) complete(loaded bucketing.Set) (bucketing.Set, error) {
 	}
 
 	borrowed, err := p.borrow(kept)
+	if err != nil {
+		// Some buckets of the own list are right only in the company of the rest.
+		borrowed, err = p.borrow(loaded.Union(p.rules.Default()))
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -25,8 +25,6 @@ const (
 	anyShape   = 6
 )
 
-var unlimited = math.Inf(1)
-
 // A step is a shape with a weight: how often it runs, times the requests that wait on it.
 type step struct {
 	shape  bucketing.Shape

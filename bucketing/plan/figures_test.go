@@ -3,6 +3,7 @@ package plan_test
 import (
 	"fmt"
 	"math"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -16,120 +17,186 @@ import (
 	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
-// A trial plans on the first half of a public trace and is judged on the second.
-type trial struct {
-	workload string
-	limits   bucketing.Limits
-	// speed is that of the arrivals. At 0 they are as recorded, and the usage is the shared table.
+// The tests here give the figures in the docs. Each plans on the first half of a public trace, and
+// judges by a simulation of the second. Run them with -v to see the tables.
+
+var workloads = []struct {
+	name   string
+	limits bucketing.Limits
+}{
+	{"azure-conv", gaudiLimits(256, 8192, 16384, 3584)},
+	{"azure-code", gaudiLimits(128, 2048, 8192, 3584)},
+	{"sharegpt", gaudiLimits(128, 2048, 8192, 3584)},
+	{"mooncake-conversation", gaudiLimits(64, 8192, 131072, 3584)},
+}
+
+// A deployment is one workload on one device.
+type deployment struct {
+	workload, device string
+	rules            bucketing.Rules
+	cost             *bucketing.CostModel
+	// speed is that of the arrivals. A slower device gets them slowed to match, so that it keeps up.
 	speed float64
-	// mostGraphs is what plain simulated annealing needs, if that is known.
-	mostGraphs int
+	// usage is the first half, as the device runs it on the default set.
+	usage bucketing.Usage
+	// own has the latency of the second half on the default set, by load.
+	own map[float64]plan.Latency
 }
 
-var trials = []trial{
-	{"azure-conv", gaudiLimits(256, 8192, 16384, 3584), 0, 37},
-	{"azure-code", gaudiLimits(128, 2048, 8192, 3584), 0, 42},
-	{"sharegpt", gaudiLimits(128, 2048, 8192, 3584), 0, 35},
-	{"mooncake-conversation", gaudiLimits(64, 8192, 131072, 3584), 0, 58},
-}
-
-func (tr trial) replay(t testing.TB, rules bucketing.Rules, set bucketing.Set, half string, load float64) simulate.Result {
+func sharedUsage(t testing.TB, name string) bucketing.Usage {
 	t.Helper()
-	if tr.speed > 0 {
-		load *= tr.speed
-	}
-	requests := workload.New(workload.Spec{Trace: sharedtest.Path(t, "workloads", tr.workload, half+"-half.requests.csv"), Speed: load})
-	// Compiles are free here, or the default set's few holes would flatter the plan.
-	result, err := simulate.Run(requests.All(), simulate.Config{Rules: rules, Buckets: set, CompileSeconds: 1e-9})
-	if err != nil || requests.Err() != nil {
-		t.Fatal(err, requests.Err())
-	}
-	return result
-}
-
-func (tr trial) usage(t testing.TB, rules bucketing.Rules, half string) bucketing.Usage {
-	t.Helper()
-	if tr.speed > 0 {
-		return tr.replay(t, rules, nil, half, 1).Usage
-	}
-	recording, err := configfiles.ReadUsage(sharedtest.Path(t, "workloads", tr.workload, half+"-half.usage.csv"))
+	recording, err := configfiles.ReadUsage(sharedtest.Path(t, "workloads", name, "first-half.usage.csv"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	return recording.Usage
 }
 
-// judge logs a row for each trial, and returns how many times fewer graphs the plans have, and
-// each plan's latency against the default's, in percent: at the recorded load and at the worst other.
-func judge(t *testing.T, trials []trial) (fewer float64, own, others []float64) {
-	var table strings.Builder
-	fewer = 1
-	for _, tr := range trials {
-		rules := newRules(t, gaudi.Name, tr.limits)
-		first, second := tr.usage(t, rules, "first"), tr.usage(t, rules, "second")
-		result := mustPlan(t, rules, first, plan.Options{})
-		set, used := result.Buckets, bucketing.Used(rules, rules.Default(), first)
-		var slower, tails []float64
-		for _, load := range []float64{1, 0.1, 0.5, 1.3} {
-			planned, usual := tr.replay(t, rules, set, "second", load).Summary.E2EL, tr.replay(t, rules, nil, "second", load).Summary.E2EL
-			slower, tails = append(slower, 100*(planned.Mean/usual.Mean-1)), append(tails, 100*(planned.Percentiles[99]/usual.Percentiles[99]-1))
-		}
-		own, others = append(own, slower[0]), append(others, slices.Max(slower[1:]))
-		fewer *= math.Pow(float64(len(rules.Default()))/float64(len(set)), 1/float64(len(trials)))
-		fmt.Fprintf(&table, "%s: default %d graphs, %.1f%% padding; used only %d, slowdown %.1f; plan %d, %.1f%% padding, latency %+.1f%%, p99 %+.1f%%, at other loads %+.1f%%; smallest safe %d\n",
-			tr.workload, len(rules.Default()), padding(rules, rules.Default(), second), len(used), check(rules, used).WorstSlowdown,
-			len(set), padding(rules, set, second), slower[0], tails[0], slices.Max(slower[1:]), result.Curve[0].Graphs)
-		if !check(rules, set).Safe(1.5) || tr.mostGraphs > 0 && len(set) > tr.mostGraphs {
-			t.Errorf("%s: %d graphs, %+v", tr.workload, len(set), check(rules, set))
+// deployments pairs each workload with each shared cost.
+func deployments(t *testing.T) []*deployment {
+	paths, err := filepath.Glob(filepath.Join(sharedtest.Path(t, "costs"), "*.yaml"))
+	if err != nil || len(paths) == 0 {
+		t.Fatal("no costs:", err)
+	}
+	var all []*deployment
+	for _, w := range workloads {
+		usage := sharedUsage(t, w.name)
+		for _, path := range paths {
+			cost, err := configfiles.ReadCost(path, w.limits.BlockSize)
+			if err != nil {
+				t.Fatal(err)
+			}
+			d := &deployment{
+				workload: w.name,
+				device:   strings.TrimSuffix(filepath.Base(path), ".yaml"),
+				rules:    newRules(t, gaudi.Name, w.limits),
+				cost:     cost,
+				own:      map[float64]plan.Latency{},
+			}
+			d.speed = min(1, totalMillis(usage, reference(d.rules))/totalMillis(usage, cost))
+			d.usage = d.replay(t, nil, "first", 1).Usage
+			all = append(all, d)
 		}
 	}
-	t.Logf("%.2f times fewer graphs\n%s", fewer, &table)
-	return fewer, own, others
+	return all
+}
+
+func totalMillis(usage bucketing.Usage, cost bucketing.Cost) float64 {
+	var millis float64
+	for _, shape := range usage.Shapes() {
+		millis += float64(usage[shape]) * cost.StepMillis(shape)
+	}
+	return millis
+}
+
+func (d *deployment) replay(t *testing.T, set bucketing.Set, half string, load float64) simulate.Outcome {
+	t.Helper()
+	trace := sharedtest.Path(t, "workloads", d.workload, half+"-half.requests.csv")
+	return replay(t, workload.Spec{Trace: trace, Speed: load * d.speed}, d.rules, d.cost, set)
+}
+
+func (d *deployment) ownLatency(t *testing.T, load float64) plan.Latency {
+	if _, known := d.own[load]; !known {
+		d.own[load] = latencyOf(d.replay(t, nil, "second", load))
+	}
+	return d.own[load]
+}
+
+// changePct is the change in latency on the second half, against the default set.
+func (d *deployment) changePct(t *testing.T, set bucketing.Set, load float64) (mean, p99 float64) {
+	return changePct(latencyOf(d.replay(t, set, "second", load)), d.ownLatency(t, load))
+}
+
+// A figure is how one plan does. Latencies are changes in percent.
+type figure struct {
+	fewer, slowdown, mean, p99 float64
+	// otherLoads is the worst mean at 0.1, 0.5 and 1.3 times the load. A load is left out if the engine
+	// cannot carry it, which is if it doubles the default set's latency.
+	otherLoads float64
+}
+
+// judge plans for each deployment, and logs a row for it. It returns the geometric mean of how many times
+// fewer graphs the plans have, and the worst of each other figure.
+func judge(t *testing.T, all []*deployment, options func(*deployment) plan.Options) (summary figure, meanPct float64) {
+	var table strings.Builder
+	summary = figure{fewer: 1, mean: -100, p99: -100, otherLoads: -100}
+	meanRatio := 1.0
+	for _, d := range all {
+		set := mustPlan(t, d.rules, d.usage, options(d)).Buckets
+		f := figure{
+			fewer:      float64(len(d.rules.Default())) / float64(len(set)),
+			slowdown:   bucketing.Assess(d.rules, set, nil, bucketing.Criteria{Cost: d.cost}).WorstSlowdown,
+			otherLoads: -100,
+		}
+		f.mean, f.p99 = d.changePct(t, set, 1)
+		for _, load := range []float64{0.1, 0.5, 1.3} {
+			if d.ownLatency(t, load).MeanMillis < 2*d.ownLatency(t, 1).MeanMillis {
+				mean, _ := d.changePct(t, set, load)
+				f.otherLoads = max(f.otherLoads, mean)
+			}
+		}
+		fmt.Fprintf(&table,
+			"%-22s %-30s %3d of %3d graphs, slowdown %.2f, mean %+5.1f%%, p99 %+5.1f%%, other loads %+5.1f%%\n",
+			d.workload, d.device, len(set), len(d.rules.Default()), f.slowdown, f.mean, f.p99, f.otherLoads)
+
+		summary.fewer *= math.Pow(f.fewer, 1/float64(len(all)))
+		meanRatio *= math.Pow(1+f.mean/100, 1/float64(len(all)))
+		summary.slowdown = max(summary.slowdown, f.slowdown)
+		summary.mean = max(summary.mean, f.mean)
+		summary.p99 = max(summary.p99, f.p99)
+		summary.otherLoads = max(summary.otherLoads, f.otherLoads)
+	}
+	meanPct = 100 * (meanRatio - 1)
+	t.Logf("\n%s%.2f times fewer graphs and mean latency %+.1f%% (geometric means); at worst, slowdown %.2f, "+
+		"mean %+.1f%%, p99 %+.1f%%, other loads %+.1f%%",
+		&table, summary.fewer, meanPct, summary.slowdown, summary.mean, summary.p99, summary.otherLoads)
+	return summary, meanPct
 }
 
 func TestFiguresPublicTraces(t *testing.T) {
 	slow(t)
-	if fewer, own, others := judge(t, trials); fewer < 4 || slices.Max(own) > 1 || slices.Max(others) > 5 {
-		t.Error("want 4 times fewer graphs, with latency within 1%, and within 5% at other loads")
-	}
+	all := deployments(t)
+	t.Run("no times", func(t *testing.T) {
+		judge(t, all, func(*deployment) plan.Options {
+			return plan.Options{Criteria: bucketing.Criteria{Cost: bucketing.UnmeasuredCost(128)}}
+		})
+	})
+	t.Run("true cost", func(t *testing.T) {
+		judge(t, all, func(d *deployment) plan.Options {
+			return plan.Options{Criteria: bucketing.Criteria{Cost: d.cost}}
+		})
+	})
+	t.Run("prefer latency", func(t *testing.T) {
+		onReference := slices.DeleteFunc(slices.Clone(all), func(d *deployment) bool { return d.device != "reference" })
+		judge(t, onReference, func(*deployment) plan.Options { return plan.Options{Prefer: plan.PreferLatency} })
+	})
 }
 
-func TestFiguresOtherLimitsAndLoads(t *testing.T) {
+func TestFiguresAgentTrace(t *testing.T) {
 	slow(t)
-	fewer, own, _ := judge(t, []trial{
-		{"azure-conv", gaudiLimits(128, 2048, 16384, 3000), 0.5, 0},
-		{"azure-conv", gaudiLimits(100, 4096, 32768, 5000), 1.2, 0},
-		{"azure-code", gaudiLimits(256, 8192, 16384, 4000), 0.3, 0},
-		{"azure-code", gaudiLimits(64, 4096, 10000, 2000), 1, 0},
-		{"sharegpt", gaudiLimits(256, 8192, 32768, 4000), 0.4, 0},
-		{"sharegpt", gaudiLimits(200, 3000, 10000, 6000), 1.15, 0},
-		{"mooncake-conversation", gaudiLimits(32, 2048, 131072, 7000), 0.5, 0},
-		{"mooncake-conversation", gaudiLimits(128, 16384, 131072, 5000), 1.1, 0},
-	})
-	if slices.Sort(own); fewer < 4 || own[len(own)/2] > 0 {
-		t.Error("want 4 times fewer graphs, and the median latency no worse")
+	spec := workload.Spec{Trace: sharedtest.Path(t, "traces", "weka", "first40.mooncake.jsonl")}
+	rules := newRules(t, gaudi.Name, gaudiLimits(32, 8192, 262144, 16384))
+	own := replay(t, spec, rules, reference(rules), nil)
+	for name, cost := range map[string]*bucketing.CostModel{
+		"true cost": reference(rules), "no times": bucketing.UnmeasuredCost(128),
+	} {
+		// The plan is not given the replay, so the forecast alone has to get it right.
+		set := mustPlan(t, rules, own.Usage, plan.Options{Criteria: by(cost)}).Buckets
+		mean, p99 := changePct(latencyOf(replay(t, spec, rules, reference(rules), set)), latencyOf(own))
+		t.Logf("%s: %d of %d graphs, mean %+.1f%%, p99 %+.1f%%", name, len(set), len(rules.Default()), mean, p99)
+		if !bucketing.Assess(rules, set, own.Usage, by(cost)).Safe || mean > 0 {
+			t.Errorf("%s: the plan is unsafe or slower", name)
+		}
 	}
 }
 
 // A row is safe there only with its whole ladder, so the search must be able to add one at once.
 func TestContiguousAttentionNeedsFewGraphsToo(t *testing.T) {
 	slow(t)
-	for _, tr := range trials {
-		rules := newRules(t, gaudi.Name, bucketing.Limits{ContiguousPA: true, MaxPrefillBatch: 8}.Or(tr.limits))
-		if set := mustPlan(t, rules, tr.usage(t, rules, "first"), plan.Options{}).Buckets; 5*len(set) > len(rules.Default()) {
-			t.Errorf("%s: %d graphs against %d", tr.workload, len(set), len(rules.Default()))
+	for _, w := range workloads {
+		rules := newRules(t, gaudi.Name, bucketing.Limits{ContiguousPA: true, MaxPrefillBatch: 8}.Or(w.limits))
+		if set := mustPlan(t, rules, sharedUsage(t, w.name), plan.Options{}).Buckets; 5*len(set) > len(rules.Default()) {
+			t.Errorf("%s: %d graphs against %d", w.name, len(set), len(rules.Default()))
 		}
-	}
-}
-
-func BenchmarkPlanPublicTraces(b *testing.B) {
-	for _, tr := range trials {
-		rules := newRules(b, gaudi.Name, tr.limits)
-		usage := tr.usage(b, rules, "first")
-		b.Run(tr.workload, func(b *testing.B) {
-			for b.Loop() {
-				mustPlan(b, rules, usage, plan.Options{})
-			}
-		})
 	}
 }

@@ -108,7 +108,7 @@ func (f forecast) latency() float64 { return f.changes[usualLoad][0] }
 func (f forecast) excess(scenario, member int) float64 {
 	tolerance := outlooks[scenario].tolerance
 	if member > 0 {
-		tolerance = 2*tolerance + familyTolerance
+		tolerance = familyLeniency*tolerance + familyTolerance
 	}
 	return f.changes[scenario][member] - tolerance
 }

@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"math"
+	"sort"
 )
 
 // noSlower reports whether a candidate is forecast to be no slower than the engine's own list. That list
@@ -28,53 +29,65 @@ func (s *search) fewestNoSlower() *candidate {
 	})
 }
 
-// descend returns the smallest candidate that passes a test, or nil. Each round refines one that is smaller
-// and fails, by the objective that aim gives for it. It reaches less far down after a round in vain.
+// descend returns the smallest candidate that passes a test, or nil. It starts from the nearest miss. Each
+// round makes a new curve around that, by the objective that aim gives for it, and bisects the curve for
+// the next miss.
 func (s *search) descend(passes func(*candidate) bool, aim func(miss *candidate) *objective) *candidate {
-	found := s.smallestWith(passes)
-	reach := firstReach
+	miss := s.nearestMiss(passes)
+	if miss == nil {
+		return s.smallestWith(passes)
+	}
+	price := s.priceAt(miss.size)
 	for range refineRounds {
-		most := unlimited
-		if found != nil {
-			most = found.size - max(1.0/sizeSteps, reach*(found.size-s.candidates[0].size))
-		}
-		miss := s.nearestMiss(most)
-		if miss == nil {
+		curve := s.refine(miss, aim(miss), price)
+		if len(curve) == 0 {
 			break
 		}
-		s.refine(miss, aim(miss))
-		if smaller := s.smallestWith(passes); smaller != found {
-			found = smaller
+		tried := make([]*candidate, len(curve))
+		first := sort.Search(len(curve), func(i int) bool {
+			tried[i] = s.add(curve[i].buckets(), curve[i].choices)
+			return passes(tried[i])
+		})
+		last := max(0, first-1)
+		miss = tried[last]
+		if first == 0 && miss.size <= s.candidates[0].size {
+			break // no safe set is smaller
+		}
+		if first == len(curve) {
+			// The whole curve is too slow, so the next must have more graphs.
+			price = max(lowestPrice, min(slope(curve, last, price), price*priceDecay*priceDecay))
 		} else {
-			reach *= reachDecay
+			price = slope(curve, last, price)
 		}
 	}
-	return found
+	return s.smallestWith(passes)
 }
 
-// nearestMiss is the least slow of the largest candidates that fit and have at most some size, or nil.
-func (s *search) nearestMiss(most float64) *candidate {
+// nearestMiss is the largest candidate that fits and is smaller than all that pass a test, or nil.
+func (s *search) nearestMiss(passes func(*candidate) bool) *candidate {
 	var miss *candidate
-	for _, c := range s.candidates {
-		if c.choices == nil || !s.fits(c.footprint) || c.size > most {
-			continue
+	for _, c := range s.curve() {
+		if passes(c) {
+			break
 		}
-		if miss == nil || c.size > miss.size || c.forecast.shortfall() < miss.forecast.shortfall() {
+		if c.choices != nil && s.fits(c.footprint) {
 			miss = c
 		}
 	}
 	return miss
 }
 
-// knee returns the set that is no slower than the own list and past which more graphs stop paying.
-func (s *search) knee() *candidate {
+// knee returns the set that is no slower than the own list and past which more graphs stop paying. It
+// keeps half of the gain in warmup, unless that would leave next to no room above fewest.
+func (s *search) knee(fewest *candidate) *candidate {
+	most := max(s.problem.size(s.problem.ownFootprint)*latencyShare, fewest.size+latencyRoom)
 	rating := func(c *candidate) float64 {
-		if !s.noSlower(c) {
+		if !s.noSlower(c) || c.size > most {
 			return unlimited
 		}
 		return c.value + kneePrice*c.size
 	}
-	s.refine(s.best(rating), newObjective(s.demand))
+	s.polish(s.best(rating))
 	return s.best(rating)
 }
 
@@ -94,7 +107,7 @@ func (s *search) fastest() *candidate {
 			return rating(c)
 		})
 	}
-	s.refine(best(), newObjective(s.demand))
+	s.polish(best())
 	least := rating(best())
 	return s.smallestWith(func(c *candidate) bool { return eligible(c) && rating(c) <= least+negligible })
 }

@@ -49,9 +49,26 @@ func (l *list) extent(pinned []int) (required, largest int) {
 	p, rules := l.problem, l.rules
 	last := rules.Last / rules.Step * rules.Step
 	if rules.Only != nil {
-		last = slices.Max(append(slices.DeleteFunc(slices.Clone(rules.Only), func(size int) bool { return !l.holds(size) }), 0))
+		last = 0
+		for _, size := range rules.Only {
+			if l.holds(size) {
+				last = max(last, size)
+			}
+		}
 	}
-	aligned := func(size int) int { return min(bucketing.RoundUp(size, rules.Step), last) }
+	// aligned is the smallest size that the engine allows and that holds size, or else the last.
+	aligned := func(size int) int {
+		if rules.Only == nil || size == 0 {
+			return min(bucketing.RoundUp(size, rules.Step), last)
+		}
+		smallest := last
+		for _, allowed := range rules.Only {
+			if allowed >= size {
+				smallest = min(smallest, allowed)
+			}
+		}
+		return smallest
+	}
 
 	widest := 0
 	for shape, count := range p.usage {
@@ -166,7 +183,7 @@ func (l *list) chain(o *objective) chain {
 			return (upTo[j][0]-upTo[i][0])*time[j][0] + (upTo[j][1]-upTo[i][1])*time[j][1] + charge[j]
 		},
 		tail: func(j int) float64 {
-			if l.sizes[j] < l.required && len(l.sizes) > 1 {
+			if l.sizes[j] < l.required && len(l.sizes) > 1 { // an empty list can reach nothing
 				return math.Inf(1)
 			}
 			return eager[len(eager)-1] - eager[j]

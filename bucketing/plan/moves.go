@@ -1,6 +1,9 @@
 package plan
 
-import "slices"
+import (
+	"slices"
+	"sort"
+)
 
 // A move changes a layout in place, at or near its bucket i. It returns the layout, in any order, or
 // an empty one if it does not apply. No move changes a pinned bucket.
@@ -10,7 +13,7 @@ type move func(g *plane, l layout, i int) layout
 var moves = []move{
 	(*plane).shiftY, (*plane).shiftY, (*plane).shiftRow, (*plane).shiftRow,
 	(*plane).shiftBoth, (*plane).changeRow, (*plane).relocate,
-	(*plane).add, (*plane).remove, (*plane).addRow, (*plane).removeRow,
+	(*plane).add, (*plane).remove, (*plane).copyRow, (*plane).addRow, (*plane).removeRow,
 }
 
 // move makes one random move.
@@ -100,19 +103,33 @@ func (g *plane) relocate(l layout, i int) layout {
 	return g.remove(g.add(l, g.rng.IntN(len(l))), i)
 }
 
-// addRow copies a row to a lower x. Some buckets are safe only in company: one with context needs one
-// without, and under contiguous attention a row must reach the top. So it copies the first bucket of
-// the row, bucket i, and where rows must be full, all that are above it.
-func (g *plane) addRow(l layout, i int) layout {
-	from := l[i]
-	x := max(1, from.x-g.stride(g.xs))
-	if g.fullY > 0 {
-		x = 1 + g.rng.IntN(from.x)
-	}
+// copyRow copies the row of bucket i to a lower x, as far up as the new row must reach.
+func (g *plane) copyRow(l layout, i int) layout {
+	x := 1 + g.rng.IntN(l[i].x)
+	top := max(l[i].y, g.fullY)
 	for _, b := range l {
-		if b.x == from.x && (b.y == 1 || b.y == from.y || g.fullY > 0 && b.y > from.y) {
+		if b.x == l[i].x && b.y <= top {
 			l = append(l, point{x: x, y: b.y})
 		}
+	}
+	return l
+}
+
+// addRow starts a row before bucket i, and as high. Such a row takes all the lower cells too, so it is safe
+// only with a whole ladder, which no series of small moves would build.
+func (g *plane) addRow(l layout, i int) layout {
+	top := max(l[i].y, g.fullY)
+	left := 0
+	for _, b := range l {
+		if b.x < l[i].x && b.y >= top {
+			left = max(left, b.x)
+		}
+	}
+	x := left + 1 + g.rng.IntN(l[i].x-left)
+	for y := 1; y <= top; y++ {
+		ceilings := g.ceilingsAt(left+1, y)
+		y += sort.Search(top-y, func(above int) bool { return excessOver(g.measuresAt(x, y+above+1), ceilings) > 0 })
+		l = append(l, point{x: x, y: y})
 	}
 	return l
 }

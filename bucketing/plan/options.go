@@ -38,11 +38,6 @@ type Options struct {
 	// Replay, if it is set, measures a set on the traffic that the usage came from. The plan then
 	// grows, within any budget, until its replay is no slower than that of the engine's own list.
 	Replay func(bucketing.Set) (Latency, error)
-
-	// Deprecated: use Criteria.
-	Cost bucketing.Cost
-	// Deprecated: use Criteria.
-	MaxSlowdown float64
 }
 
 // validate expects the criteria to be filled in.
@@ -109,8 +104,8 @@ type Result struct {
 	// Chosen describes Buckets. ForStart and ForLatency describe what each [Preference] gives within
 	// the budgets, and Own describes the engine's own list.
 	Chosen, ForStart, ForLatency, Own Point
-	// Curve has the best sets that were found, smallest first, each faster than those before it. The
-	// new plan is always among them.
+	// Curve has the best sets that were found, smallest first and about 4% apart in size. The new plan
+	// is always among them.
 	Curve []Point
 	// KeptPrevious means that Buckets is [Options.Previous].
 	KeptPrevious bool

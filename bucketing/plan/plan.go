@@ -54,7 +54,7 @@ func Plan(rules bucketing.Rules, usage bucketing.Usage, options Options) (Result
 		Own:          s.evaluate(rules.Default()).point(),
 		Curve:        s.points(offer.wanted),
 		KeptPrevious: chosen != offer.wanted,
-		Warnings:     p.warnings(chosen.buckets),
+		Warnings:     p.warnings(),
 	}
 	if slower {
 		result.Warnings = append(result.Warnings,
@@ -86,7 +86,7 @@ func (s *search) offer() (offer, error) {
 		o.forStart = s.fewestNoSlower()
 	}
 	if o.forStart != nil {
-		o.forLatency = s.knee()
+		o.forLatency = s.knee(o.forStart)
 	} else {
 		// Either graphs are cheap, or the budget leaves no choice.
 		o.forStart = s.fastest()

@@ -2,7 +2,6 @@ package plan_test
 
 import (
 	"errors"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -12,10 +11,13 @@ import (
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
 	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglangjax"
 	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
+	"github.com/bucketwarm/bucketwarm/internal/traffic/workload"
 )
 
 func TestPlanRepeatsAndItsCurveIsTrue(t *testing.T) {
@@ -53,13 +55,17 @@ func TestBudgets(t *testing.T) {
 		}
 
 		target := padding(rules, smallest, usage) / 2
-		if set := mustPlan(t, rules, usage, plan.Options{MaxPaddingPct: target}).Buckets; padding(rules, set, usage) > target {
+		set := mustPlan(t, rules, usage, plan.Options{MaxPaddingPct: target}).Buckets
+		if padding(rules, set, usage) > target {
 			t.Errorf("%s: asked for %v%% and got %v%%", engine, target, padding(rules, set, usage))
 		}
-		if _, err := plan.Plan(rules, usage, plan.Options{MaxPaddingPct: target, MaxGraphs: least}); !errors.Is(err, plan.ErrNoSafeSet) {
+		_, err = plan.Plan(rules, usage, plan.Options{MaxPaddingPct: target, MaxGraphs: least})
+		if !errors.Is(err, plan.ErrNoSafeSet) {
 			t.Errorf("%s: half the padding in the least graphs gave %v", engine, err)
 		}
-		if set := mustPlan(t, rules, usage, plan.Options{MaxSlowdown: 1.2, MaxGraphs: 4 * least}).Buckets; !check(rules, set).Safe(1.2) {
+		tighter := plan.Options{Criteria: bucketing.Criteria{MaxSlowdown: 1.2}, MaxGraphs: 4 * least}
+		set = mustPlan(t, rules, usage, tighter).Buckets
+		if !check(rules, set).Safe || check(rules, set).WorstSlowdown > 1.2 {
 			t.Errorf("%s: got %+v", engine, check(rules, set))
 		}
 	}
@@ -68,7 +74,8 @@ func TestBudgets(t *testing.T) {
 func TestPreviousStaysUnlessTheGainIsWorthACompile(t *testing.T) {
 	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
 	previous := mustPlan(t, rules, decodes(10, 20), plan.Options{}).Buckets
-	if result := mustPlan(t, rules, decodes(9, 19), plan.Options{Previous: previous}); !result.KeptPrevious || !slices.Equal(result.Buckets, previous) {
+	result := mustPlan(t, rules, decodes(9, 19), plan.Options{Previous: previous})
+	if !result.KeptPrevious || !slices.Equal(result.Buckets, previous) {
 		t.Errorf("similar traffic gave %v", result.Buckets)
 	}
 	if mustPlan(t, rules, bucketing.Usage{prefill(1, 400, 0): 1000}, plan.Options{Previous: previous}).KeptPrevious {
@@ -89,7 +96,7 @@ func TestPlanRefusesWhatItCannotUse(t *testing.T) {
 		"no steps":               {nil, plan.Options{}},
 		"no step of the usage":   {bucketing.Usage{decode(99, 200): 1}, plan.Options{}},
 		"invalid shape":          {bucketing.Usage{decode(-1, 2): 1}, plan.Options{}},
-		"below 1":                {usage, plan.Options{MaxSlowdown: math.NaN()}},
+		"below 1":                {usage, plan.Options{Criteria: bucketing.Criteria{MaxSlowdown: math.NaN()}}},
 		"measured compile times": {usage, plan.Options{MaxWarmup: time.Minute}},
 		"measured graph memory":  {usage, plan.Options{MaxMemoryBytes: 1 << 30}},
 		"finer alignment":        {usage, plan.Options{Align: 512}},
@@ -106,7 +113,8 @@ func TestCompleteRefusesAHugeSet(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := plan.Complete(newRules(t, "builtin", bucketing.Limits{}), huge, plan.Options{}); err == nil || !strings.Contains(err.Error(), "over the limit") {
+	_, err = plan.CompleteFor(newRules(t, "builtin", bucketing.Limits{}), huge, nil, bucketing.Criteria{})
+	if err == nil || !strings.Contains(err.Error(), "over the limit") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -128,7 +136,9 @@ func TestWarnings(t *testing.T) {
 	slow(t)
 	limits := gaudiLimits(8, 512, 1024, 40)
 	rules := newRules(t, gaudi.Name, limits)
-	for want, shape := range map[string]bucketing.Shape{"max_num_seqs": decode(8, 20), "KV cache": decode(6, 39), "thin": decode(2, 4)} {
+	for want, shape := range map[string]bucketing.Shape{
+		"max_num_seqs": decode(8, 20), "KV cache": decode(6, 39), "thin": decode(2, 4),
+	} {
 		usage := bucketing.Usage{shape: 5000}
 		if want != "thin" {
 			usage[prefill(1, 100, 0)] = 500
@@ -139,86 +149,119 @@ func TestWarnings(t *testing.T) {
 	}
 }
 
-func TestListsAreSafeOnRandomLimits(t *testing.T) {
+func TestBothPreferencesAreOfferedWhicheverIsAsked(t *testing.T) {
 	slow(t)
-	for seed := range uint64(200) {
-		rng := rand.New(rand.NewPCG(seed, 3))
-		limits := bucketing.Limits{
-			MaxNumSeqs: between(rng, 4, 700), MaxNumBatchedTokens: between(rng, 40, 3000),
-			SpeculativeTokens: rng.IntN(2) * rng.IntN(4), MaxCaptureSize: rng.IntN(2) * between(rng, 16, 600),
-		}
-		if limits.SpeculativeTokens == 0 {
-			limits.SizeMultiple = 1 << rng.IntN(3)
-		}
-		rules := newRules(t, []string{vllm.Name, sglang.Name}[seed%2], limits)
-		usage := randomUsage(rng, rules, between(rng, 1, 50))
-		given, _ := rules.Load(bucketing.NewSet(usage.Shapes()...))
-		done := mustComplete(t, rules, given...)
-		if len(given.Without(done.Buckets)) > 0 {
-			t.Fatalf("%+v: completing %v gave %v", limits, given, done.Buckets)
-		}
-		for _, set := range []bucketing.Set{mustPlan(t, rules, usage, plan.Options{}).Buckets, done.Buckets} {
-			loaded, problems := rules.Load(set)
-			if len(problems) > 0 || !slices.Equal(loaded, set) {
-				t.Fatalf("%+v: %v loads as %v: %v", limits, set, loaded, problems)
-			}
-			lookup, lookupDefault, cost := rules.Lookup(set), rules.Lookup(rules.Default()), reference(rules)
-			for _, region := range rules.Admissible() {
-				for size := region.Smallest().Size(); size <= region.Largest().Size(); size++ {
-					shape := bucketing.SizeBucket(region.Phase, size)
-					i, d := lookup(shape), lookupDefault(shape)
-					if i < 0 || d >= 0 && cost.StepMillis(set[i]) > 1.5*cost.StepMillis(rules.Default()[d]) {
-						t.Fatalf("%+v: %v is not safe in %v", limits, shape, set)
-					}
-				}
+	limits := gaudiLimits(64, 2048, 8192, 2000)
+	rules, usage := newRules(t, gaudi.Name, limits), chatUsage(limits, 2000)
+	criteria := by(flat(rules, 3, 0))
+	start := mustPlan(t, rules, usage, plan.Options{Criteria: criteria})
+	latency := mustPlan(t, rules, usage, plan.Options{Criteria: criteria, Prefer: plan.PreferLatency})
+	if start.Chosen != start.ForStart || latency.ForStart != start.Chosen || start.ForLatency != latency.Chosen {
+		t.Fatalf("got %+v and %+v", start, latency)
+	}
+	few, many, own := start.Chosen, latency.Chosen, start.Own
+	if few.LatencyPct > 0 || many.LatencyPct > few.LatencyPct-1 || 2*many.Graphs > own.Graphs {
+		t.Errorf("got %+v and %+v against %+v", few, many, own)
+	}
+	forecast := plan.Forecast(rules, usage, criteria, latency.Buckets, rules.Default())
+	if many.WarmupSeconds != 3*float64(len(latency.Buckets)) || math.Abs(many.LatencyPct-forecast) > 1e-6 {
+		t.Errorf("%+v does not describe %d graphs with a forecast of %v", many, len(latency.Buckets), forecast)
+	}
+}
+
+func TestABudgetNeedsNoUsageAndNeverOutgrowsTheOwnList(t *testing.T) {
+	slow(t)
+	for _, engine := range []string{gaudi.Name, builtin.Name, vllm.Name, sglang.Name, sglangjax.Name} {
+		rules := newRules(t, engine, gaudiLimits(32, 1024, 2048, 400))
+		criteria := by(bucketing.UnmeasuredCost(128))
+		own := bucketing.Assess(rules, rules.Default(), nil, criteria).Graphs
+		for _, budget := range []int{own - 1, 10 * own} {
+			result := mustPlan(t, rules, nil, plan.Options{Criteria: criteria, MaxGraphs: budget})
+			got := bucketing.Assess(rules, result.Buckets, nil, criteria)
+			if !got.Safe || got.Graphs > min(budget, own) || !warned(result, "no usage") {
+				t.Errorf("%s, %d of %d graphs: got %+v and %q", engine, budget, own, got, result.Warnings)
 			}
 		}
 	}
 }
 
-// chatUsage has about rows distinct shapes, spread log-normally.
-func chatUsage(l bucketing.Limits, rows int) bucketing.Usage {
-	rng := rand.New(rand.NewPCG(5, 5))
-	around := func(mean, most int) int { return min(most, 1+int(float64(mean)*math.Exp(0.7*rng.NormFloat64()))) }
-	usage := bucketing.Usage{}
-	for len(usage) < rows {
-		batch := around(l.MaxNumSeqs/5, l.MaxNumSeqs)
-		usage[decode(batch, max(batch, around(batch*l.MaxModelLen/l.BlockSize/10, min(l.KVBlocks, batch*l.MaxModelLen/l.BlockSize))))] += 10
-		usage[prefill(1, around(l.MaxNumBatchedTokens/6, l.MaxNumBatchedTokens), rng.IntN(2)*around(l.MaxModelLen/l.BlockSize/16, l.MaxModelLen/l.BlockSize/2))]++
+func TestAWarmupBudgetCountsSecondsAndNotGraphs(t *testing.T) {
+	slow(t)
+	limits := gaudiLimits(64, 2048, 4096, 1000)
+	rules, usage := newRules(t, gaudi.Name, limits), chatUsage(limits, 2000)
+	decodesIn := func(prefillSeconds, decodeSeconds float64) int {
+		cost := flat(rules, prefillSeconds, 0)
+		cost.Compile.Decode = flat(rules, decodeSeconds, 0).Compile.Decode
+		set := mustPlan(t, rules, usage, plan.Options{Criteria: by(cost), MaxWarmup: 200 * time.Second}).Buckets
+		if seconds := cost.CompileSeconds(set...); seconds > 200 {
+			t.Errorf("the plan warms in %v s", seconds)
+		}
+		return len(set.Phase(bucketing.Decode))
 	}
-	return usage
-}
-
-func BenchmarkPlan(b *testing.B) {
-	for _, size := range []struct {
-		engine       string
-		rows, length int
-	}{
-		{gaudi.Name, 10_000, 16384}, {gaudi.Name, 100_000, 16384}, {gaudi.Name, 10_000, 163840},
-		{vllm.Name, 10_000, 16384}, {sglang.Name, 10_000, 16384},
-	} {
-		limits := gaudiLimits(256, 8192, size.length, 8000)
-		rules, usage := newRules(b, size.engine, limits), chatUsage(limits, size.rows)
-		b.Run(fmt.Sprintf("%s/rows=%d/length=%d", size.engine, size.rows, size.length), func(b *testing.B) {
-			b.ReportAllocs()
-			for b.Loop() {
-				mustPlan(b, rules, usage, plan.Options{})
-			}
-		})
+	if cheap, dear := decodesIn(8, 1), decodesIn(1, 8); cheap < 3*dear/2 {
+		t.Errorf("%d decode graphs where they are cheap, and %d where they are dear", cheap, dear)
 	}
 }
 
-func BenchmarkComplete(b *testing.B) {
-	for _, length := range []int{16384, 163840} {
-		limits := gaudiLimits(256, 8192, length, 8000)
-		rules := newRules(b, gaudi.Name, limits)
-		used := bucketing.Used(rules, rules.Default(), chatUsage(limits, 200))
-		b.Run(fmt.Sprint("length=", length), func(b *testing.B) {
-			for b.Loop() {
-				if _, err := plan.Complete(rules, used, plan.Options{}); err != nil {
-					b.Fatal(err)
-				}
+func TestAPlanGrowsUntilItsReplayIsNoSlower(t *testing.T) {
+	slow(t)
+	limits := gaudiLimits(64, 2048, 4096, 1000)
+	rules, usage := newRules(t, gaudi.Name, limits), chatUsage(limits, 2000)
+	alone, own := len(mustPlan(t, rules, usage, plan.Options{}).Buckets), len(rules.Default())
+	// needing is a replay whose tail is slow on fewer than some graphs.
+	needing := func(graphs int) func(bucketing.Set) (plan.Latency, error) {
+		return func(set bucketing.Set) (plan.Latency, error) {
+			if len(set) < graphs {
+				return plan.Latency{MeanMillis: 100, P99Millis: 300}, nil
 			}
-		})
+			return plan.Latency{MeanMillis: 100, P99Millis: 200}, nil
+		}
+	}
+
+	result := mustPlan(t, rules, usage, plan.Options{Replay: needing(alone + 8)})
+	if got := len(result.Buckets); got < alone+8 || got > alone+16 || result.ForStart != result.Chosen {
+		t.Errorf("%d graphs grew to %d: %+v", alone, got, result)
+	}
+	result = mustPlan(t, rules, usage, plan.Options{Replay: needing(own)})
+	if len(result.Buckets) < own || len(result.Buckets) > own+3 || !check(rules, result.Buckets).Safe {
+		t.Errorf("where only the %d of the own list will do, got %d", own, len(result.Buckets))
+	}
+	result = mustPlan(t, rules, usage, plan.Options{Replay: needing(own), MaxGraphs: alone + 5})
+	if len(result.Buckets) > alone+5 || !warned(result, "slower than the default") {
+		t.Errorf("a budget gave %d graphs and %q", len(result.Buckets), result.Warnings)
+	}
+
+	broken := errors.New("the trace is gone")
+	fail := func(bucketing.Set) (plan.Latency, error) { return plan.Latency{}, broken }
+	if _, err := plan.Plan(rules, usage, plan.Options{Replay: fail}); !errors.Is(err, broken) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAPlanStaysPutUntilTheWorkloadChanges(t *testing.T) {
+	slow(t)
+	rules := newRules(t, gaudi.Name, gaudiLimits(128, 2048, 8192, 3000))
+	record := func(spec workload.Spec) bucketing.Usage { return replay(t, spec, rules, reference(rules), nil).Usage }
+	var previous bucketing.Set
+	changes := -1
+	for restart := range uint64(20) {
+		// The load swings by a tenth from one start to the next.
+		usage := record(workload.Spec{Requests: 600, Rate: 3 + 0.3*float64(restart%3), Seed: restart})
+		result := mustPlan(t, rules, usage, plan.Options{Previous: previous})
+		if !result.KeptPrevious {
+			changes++
+		}
+		previous = result.Buckets
+	}
+	if changes > 2 {
+		t.Errorf("the plan changed %d times on steady traffic", changes)
+	}
+
+	usage := record(workload.Spec{Requests: 600, Rate: 1.5, Input: 4000, Output: 20, RangeRatio: 0.8})
+	result := mustPlan(t, rules, usage, plan.Options{Previous: previous})
+	unaware := mustPlan(t, rules, usage, plan.Options{}).Buckets
+	if result.KeptPrevious || len(result.Buckets.Without(previous)) >= len(unaware.Without(previous)) {
+		t.Errorf("another workload has %d buckets to compile, and %d without the previous set",
+			len(result.Buckets.Without(previous)), len(unaware.Without(previous)))
 	}
 }

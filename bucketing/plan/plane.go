@@ -279,25 +279,25 @@ func (g *plane) survey(o *objective, lowest, most float64) []choice {
 	g.aim(o)
 	found := archive{}
 	for price := highestPrice; ; price *= priceDecay {
-		current = g.anneal(current, schedule{moves: surveyMoves, price: price}, found)
+		current = g.anneal(current, price, found)
 		if price <= lowest || g.score(current, unlimited).size > most {
 			return g.choices(found)
 		}
 	}
 }
 
-// refine anneals near for longer, and the previous set too, since chance alone seldom finds its buckets.
+// refine anneals near at a higher price, at the given one and at a lower. It anneals the previous set too,
+// since chance alone seldom finds its buckets.
 func (g *plane) refine(o *objective, near choice, price float64) []choice {
 	g.aim(o)
 	found := archive{}
-	run := schedule{moves: refineMoves, price: price, size: near.size}
-	g.anneal(g.layoutOf(near.buckets), run, found)
-
+	current := g.layoutOf(near.buckets)
+	for _, factor := range []float64{1 / priceDecay, 1, priceDecay} {
+		current = g.anneal(current, factor*price, found)
+	}
 	previous := g.layoutOf(g.problem.options.Previous)
-	misplaced := func(b point) bool { return !b.pinned && !g.at(b.x, b.y).allowed }
-	if len(previous) > 0 && !slices.ContainsFunc(previous, misplaced) {
-		run.moves = surveyMoves
-		g.anneal(previous, run, found)
+	if g.placeable(previous) {
+		g.anneal(previous, price, found)
 	}
 	return g.choices(found)
 }

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"time"
@@ -28,10 +27,6 @@ type problem struct {
 }
 
 func newProblem(rules bucketing.Rules, usage bucketing.Usage, options Options) (*problem, error) {
-	if model, ok := options.Cost.(*bucketing.CostModel); ok {
-		options.Criteria.Cost = model
-	}
-	options.Criteria.MaxSlowdown = cmp.Or(options.Criteria.MaxSlowdown, options.MaxSlowdown)
 	options.Criteria = options.Criteria.For(rules)
 	if err := options.validate(); err != nil {
 		return nil, err

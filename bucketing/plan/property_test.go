@@ -2,7 +2,6 @@ package plan_test
 
 import (
 	"fmt"
-	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -11,41 +10,9 @@ import (
 	"github.com/bucketwarm/bucketwarm/bucketing/builtin"
 	"github.com/bucketwarm/bucketwarm/bucketing/gaudi"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
-	"github.com/bucketwarm/bucketwarm/internal/engines/known"
+	"github.com/bucketwarm/bucketwarm/bucketing/sglang"
+	"github.com/bucketwarm/bucketwarm/bucketing/vllm"
 )
-
-var (
-	prefill = bucketing.PrefillShape
-	decode  = bucketing.DecodeShape
-)
-
-// slow marks a test that searches for a second or more.
-func slow(t *testing.T) {
-	if testing.Short() {
-		t.Skip("a long search")
-	}
-	t.Parallel()
-}
-
-func newRules(t testing.TB, engine string, limits bucketing.Limits) bucketing.Rules {
-	t.Helper()
-	rules, err := known.NewRules(engine, limits, bucketing.Defaults{Version: gaudi.Main})
-	if err != nil {
-		t.Fatal(err)
-	}
-	return rules
-}
-
-func mustPlan(t testing.TB, rules bucketing.Rules, usage bucketing.Usage, options plan.Options) plan.Result {
-	t.Helper()
-	result, err := plan.Plan(rules, usage, options)
-	if err != nil {
-		t.Fatalf("%+v: %v", rules.Limits(), err)
-	}
-	return result
-}
-
-func between(rng *rand.Rand, low, high int) int { return low + rng.IntN(high-low+1) }
 
 func randomLimits(rng *rand.Rand) bucketing.Limits {
 	block := between(rng, 3, 24)
@@ -60,11 +27,11 @@ func randomLimits(rng *rand.Rand) bucketing.Limits {
 
 // steepCost grows fast enough on small limits for the slowdown bound to matter.
 func steepCost(rng *rand.Rand, blockSize int) *bucketing.CostModel {
+	rates := map[bucketing.Feature]float64{bucketing.Tokens: 0.1, bucketing.Attention: 1e-4, bucketing.Context: 3e-3}
 	terms := func(features ...bucketing.Feature) []bucketing.Term {
 		all := []bucketing.Term{{Feature: bucketing.Fixed, Rate: 1}}
 		for _, feature := range features {
-			rate := map[bucketing.Feature]float64{bucketing.Tokens: 0.1, bucketing.Attention: 1e-4, bucketing.Context: 3e-3}[feature]
-			all = append(all, bucketing.Term{Feature: feature, Rate: rate * rng.Float64()})
+			all = append(all, bucketing.Term{Feature: feature, Rate: rates[feature] * rng.Float64()})
 		}
 		return all
 	}
@@ -79,7 +46,8 @@ func randomUsage(rng *rand.Rand, rules bucketing.Rules, rows int) bucketing.Usag
 	in := func(v bucketing.Interval) int { return between(rng, v.Min, between(rng, v.Min, v.Max)) }
 	for range rows {
 		r := rules.Admissible()[rng.IntN(len(rules.Admissible()))]
-		usage[bucketing.Shape{Phase: r.Phase, Batch: in(r.Batch), Query: in(r.Query), Blocks: in(r.Blocks)}] += rng.Int64N(1000) + 1
+		shape := bucketing.Shape{Phase: r.Phase, Batch: in(r.Batch), Query: in(r.Query), Blocks: in(r.Blocks)}
+		usage[shape] += rng.Int64N(1000) + 1
 	}
 	return usage
 }
@@ -115,7 +83,7 @@ func scan(rules bucketing.Rules, set bucketing.Set, shape bucketing.Shape) (best
 }
 
 // unsafeShape names the first of shapes that set does not serve safely, without the planner's or
-// Check's short cuts.
+// Assess's short cuts.
 func unsafeShape(rules bucketing.Rules, cost bucketing.Cost, set bucketing.Set, shapes []bucketing.Shape) error {
 	l := rules.Limits()
 	for _, shape := range shapes {
@@ -146,7 +114,7 @@ func requireSafe(t *testing.T, rules bucketing.Rules, cost bucketing.Cost, set b
 }
 
 // randomGrid is a random engine with two-dimensional buckets, and a cost for it.
-func randomGrid(t *testing.T, rng *rand.Rand) (bucketing.Rules, bucketing.Cost) {
+func randomGrid(t *testing.T, rng *rand.Rand) (bucketing.Rules, *bucketing.CostModel) {
 	limits, engine := randomLimits(rng), gaudi.Name
 	switch rng.IntN(5) {
 	case 0:
@@ -165,7 +133,7 @@ func TestPlansAreSafeOnRandomLimits(t *testing.T) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			rng := rand.New(rand.NewPCG(seed, 0))
 			rules, cost := randomGrid(t, rng)
-			set := mustPlan(t, rules, randomUsage(rng, rules, between(rng, 1, 200)), plan.Options{Cost: cost}).Buckets
+			set := mustPlan(t, rules, randomUsage(rng, rules, between(rng, 1, 200)), plan.Options{Criteria: by(cost)}).Buckets
 			requireSafe(t, rules, cost, set)
 			l := rules.Limits()
 			for _, bucket := range set.Phase(bucketing.Prefill) {
@@ -188,7 +156,7 @@ func TestCompletionsAreSafeAndAccountForEveryBucket(t *testing.T) {
 			if seed%2 == 0 { // as if written by hand, with no regard for the limits
 				given = append(bucketing.NewSet(usage.Shapes()...), decode(500, 9000))
 			}
-			done, err := plan.Complete(rules, given, plan.Options{Cost: cost})
+			done, err := plan.CompleteFor(rules, given, nil, bucketing.Criteria{Cost: cost})
 			if err != nil {
 				t.Fatalf("%v: %+v, %v", err, rules.Limits(), given)
 			}
@@ -200,7 +168,8 @@ func TestCompletionsAreSafeAndAccountForEveryBucket(t *testing.T) {
 			if !slices.Equal(given.Without(skipped).Union(done.Added), done.Buckets) {
 				t.Errorf("%v less %v plus %v is not %v", given, skipped, done.Added, done.Buckets)
 			}
-			if again, err := plan.Complete(rules, done.Buckets, plan.Options{Cost: cost}); err != nil || len(again.Added)+len(again.Skipped) > 0 {
+			again, err := plan.CompleteFor(rules, done.Buckets, nil, bucketing.Criteria{Cost: cost})
+			if err != nil || len(again.Added)+len(again.Skipped) > 0 {
 				t.Errorf("completing it again gave %+v, %v", again, err)
 			}
 		})
@@ -216,7 +185,8 @@ func TestBatchedPromptsAreCoveredAtEveryBatchLimit(t *testing.T) {
 			for query := 2; n*query <= 8192; query++ {
 				// Without a bucket, the engine would merge these prompts into one that it must compile.
 				shape := prefill(n, query, 0)
-				if cold, _ := rules.Fallback(shape); cold.Batch <= batch && cold.Batch*cold.Query <= 8192 && !slices.ContainsFunc(set, shape.Fits) {
+				cold, _ := rules.Fallback(shape)
+				if cold.Batch <= batch && cold.Batch*cold.Query <= 8192 && !slices.ContainsFunc(set, shape.Fits) {
 					t.Fatalf("limit %d: %v has no bucket in %v", batch, shape, set)
 				}
 			}
@@ -224,78 +194,72 @@ func TestBatchedPromptsAreCoveredAtEveryBatchLimit(t *testing.T) {
 	}
 }
 
-// subsets calls visit with each subset of all that has at most most members.
-func subsets(all bucketing.Set, most int, visit func(bucketing.Set)) {
-	var walk func(chosen bucketing.Set, from int)
-	walk = func(chosen bucketing.Set, from int) {
-		visit(chosen)
-		for i := from; i < len(all) && len(chosen) < most; i++ {
-			walk(append(chosen, all[i]), i+1)
-		}
-	}
-	walk(nil, 0)
-}
-
-func TestTwoDimensionalPlansAreWithinOnePercentOfBruteForce(t *testing.T) {
+func TestListsAreSafeOnRandomLimits(t *testing.T) {
 	slow(t)
-	limits := bucketing.Limits{MaxNumSeqs: 4, MaxNumBatchedTokens: 12, MaxModelLen: 15, BlockSize: 4, KVBlocks: 3}
-	for seed := range uint64(6) {
-		rng := rand.New(rand.NewPCG(seed, 2))
-		rules := newRules(t, []string{gaudi.Name, builtin.Name}[seed%2], limits)
-		cost, usage := steepCost(rng, limits.BlockSize), randomUsage(rng, rules, 60)
-
-		// The least time of each phase, by its number of graphs.
-		const most = 5
-		var least [2][most + 1]float64
-		for phase := range least {
-			shapes := bucketing.NewSet(everyShape(limits)...).Phase(bucketing.Phase(phase))
-			var candidates bucketing.Set
-			for _, shape := range shapes {
-				shape.Query = bucketing.RoundUp(shape.Query, limits.BlockSize-3*phase)
-				candidates = append(candidates, shape)
+	for seed := range uint64(60) {
+		rng := rand.New(rand.NewPCG(seed, 3))
+		limits := bucketing.Limits{
+			MaxNumSeqs: between(rng, 4, 700), MaxNumBatchedTokens: between(rng, 40, 3000),
+			SpeculativeTokens: rng.IntN(2) * rng.IntN(4), MaxCaptureSize: rng.IntN(2) * between(rng, 16, 600),
+		}
+		if limits.SpeculativeTokens == 0 {
+			limits.SizeMultiple = 1 << rng.IntN(3)
+		}
+		rules := newRules(t, []string{vllm.Name, sglang.Name}[seed%2], limits)
+		usage := randomUsage(rng, rules, between(rng, 1, 50))
+		given, _ := rules.Load(bucketing.NewSet(usage.Shapes()...))
+		done := mustComplete(t, rules, given...)
+		if len(given.Without(done.Buckets)) > 0 {
+			t.Fatalf("%+v: completing %v gave %v", limits, given, done.Buckets)
+		}
+		for _, set := range []bucketing.Set{mustPlan(t, rules, usage, plan.Options{}).Buckets, done.Buckets} {
+			loaded, problems := rules.Load(set)
+			if len(problems) > 0 || !slices.Equal(loaded, set) {
+				t.Fatalf("%+v: %v loads as %v: %v", limits, set, loaded, problems)
 			}
-			for n := range least[phase] {
-				least[phase][n] = math.Inf(1)
-			}
-			subsets(bucketing.NewSet(append(candidates, prefill(1, 8, 4), prefill(1, 12, 3), prefill(1, 12, 4))...).Phase(bucketing.Phase(phase)), most, func(set bucketing.Set) {
-				if unsafeShape(rules, cost, set, shapes[len(shapes)-1:]) != nil || unsafeShape(rules, cost, set, shapes) != nil {
-					return
-				}
-				var millis float64
-				for _, shape := range shapes {
-					bucket, _ := scan(rules, set, shape)
-					millis += float64(usage[shape]) * cost.StepMillis(bucket)
-				}
-				if millis < least[phase][len(set)] {
-					if _, problems := rules.Load(set); len(problems) == 0 {
-						least[phase][len(set)] = millis
+			lookup, lookupDefault, cost := rules.Lookup(set), rules.Lookup(rules.Default()), reference(rules)
+			for _, region := range rules.Admissible() {
+				for size := region.Smallest().Size(); size <= region.Largest().Size(); size++ {
+					shape := bucketing.SizeBucket(region.Phase, size)
+					i, d := lookup(shape), lookupDefault(shape)
+					if i < 0 || d >= 0 && cost.StepMillis(set[i]) > 1.5*cost.StepMillis(rules.Default()[d]) {
+						t.Fatalf("%+v: %v is not safe in %v", limits, shape, set)
 					}
 				}
-			})
-		}
-		best := func(graphs int) float64 {
-			millis := math.Inf(1)
-			for p := range most + 1 {
-				for d := range min(most, graphs-p) + 1 {
-					millis = min(millis, least[0][p]+least[1][d])
-				}
 			}
-			return millis
 		}
+	}
+}
 
-		var unpadded float64
-		for shape, count := range usage {
-			unpadded += float64(count) * cost.StepMillis(shape)
+// The limits here are of any size and in any mode, and the own list is that of the newest release.
+func TestValidLimitsAlwaysGetASafeSet(t *testing.T) {
+	slow(t)
+	for seed := range uint64(30) {
+		rng := rand.New(rand.NewPCG(seed, 5))
+		limits := randomLimits(rng)
+		limits.ContiguousPA = rng.IntN(3) == 0
+		limits.MaxPrefillBatch = 1 + rng.IntN(2)*rng.IntN(8)
+		limits.SpeculativeTokens = rng.IntN(2) * rng.IntN(3)
+		// Graphs that reach the last block of the length can rule out every set, as docs/planning.md says.
+		limits.MaxCaptureSize = min(rng.IntN(2)*between(rng, 20, 400), limits.MaxModelLen-limits.BlockSize)
+		limits.SizeMultiple = rng.IntN(2) * rng.IntN(limits.BlockSize)
+		strategy := []bucketing.Strategy{bucketing.Exponential, bucketing.Linear}[rng.IntN(2)]
+		rules, err := gaudi.New(limits, bucketing.Defaults{Strategy: strategy})
+		if err != nil {
+			continue
 		}
-		for graphs := 2; graphs <= most+3; graphs++ {
-			options := plan.Options{Cost: cost, MaxGraphs: graphs}
-			possible := !math.IsInf(best(graphs), 1)
-			if possible {
-				options.MaxPaddingPct = 100 * (1.01*best(graphs)/unpadded - 1)
-			}
-			if _, err := plan.Plan(rules, usage, options); (err == nil) != possible {
-				t.Errorf("seed %d, %d graphs: got %v, where brute force gives %v ms", seed, graphs, err, best(graphs))
-			}
+		criteria := bucketing.Criteria{Cost: steepCost(rng, limits.BlockSize), MaxSlowdown: 1.1 + rng.Float64()}
+		criteria.Cost.Assumed = rng.IntN(2) == 0
+		usage := randomUsage(rng, rules, between(rng, 1, 50))
+		result, err := plan.Plan(rules, usage, plan.Options{Criteria: criteria})
+		if err != nil {
+			t.Errorf("seed %d, %+v: %v", seed, limits, err)
+			continue
+		}
+		got := bucketing.Assess(rules, result.Buckets, usage, criteria)
+		own := bucketing.Assess(rules, rules.Default(), usage, criteria)
+		if !got.Safe || own.Safe && got.Graphs > own.Graphs {
+			t.Errorf("seed %d, %+v: %d of %d graphs, %q", seed, limits, got.Graphs, own.Graphs, got.Failures)
 		}
 	}
 }

@@ -16,73 +16,13 @@ import (
 
 // Each test here is a public report of a bad choice of buckets, named by its tracker and number.
 
-func gaudiLimits(seqs, tokens, length, cache int) bucketing.Limits {
-	return bucketing.Limits{MaxNumSeqs: seqs, MaxNumBatchedTokens: tokens, MaxModelLen: length, BlockSize: 128, KVBlocks: cache}
-}
-
-// steady is the usage of requests with these lengths, decoded at each of batches.
-func steady(l bucketing.Limits, input, output int, batches ...int) bucketing.Usage {
-	usage := bucketing.Usage{}
-	for done := 0; done < input; done += l.MaxNumBatchedTokens {
-		usage[prefill(1, min(l.MaxNumBatchedTokens, input-done), bucketing.CeilDiv(done, l.BlockSize))] += int64(len(batches))
-	}
-	for _, batch := range batches {
-		for made := range output {
-			usage[decode(batch, batch*bucketing.CeilDiv(input+made+1, l.BlockSize))]++
-		}
-	}
-	return usage
-}
-
-func reference(rules bucketing.Rules) *bucketing.CostModel {
-	return bucketing.ReferenceCost(rules.Limits().BlockSize)
-}
-
-// flat is the reference cost, with the same compile time and memory for every graph.
-func flat(rules bucketing.Rules, seconds, bytes float64) *bucketing.CostModel {
-	formula := func(rate float64) bucketing.Formula {
-		terms := []bucketing.Term{{Feature: bucketing.Fixed, Rate: rate}}
-		return bucketing.Formula{Prefill: terms, Decode: terms}
-	}
-	cost := reference(rules)
-	cost.Compile, cost.Memory = formula(seconds), formula(bytes)
-	return cost
-}
-
-func padding(rules bucketing.Rules, set bucketing.Set, usage bucketing.Usage) float64 {
-	return bucketing.Evaluate(rules, reference(rules), set, usage).PaddingPct
-}
-
-func check(rules bucketing.Rules, set bucketing.Set) bucketing.Safety {
-	return bucketing.Check(rules, reference(rules), set)
-}
-
-func bucketFor(rules bucketing.Rules, set bucketing.Set, shape bucketing.Shape) bucketing.Shape {
-	if i := rules.Lookup(set)(shape); i >= 0 {
-		return set[i]
-	}
-	return bucketing.Shape{}
-}
-
-func uncovered(rules bucketing.Rules, set bucketing.Set, shape bucketing.Shape) bool {
-	return slices.ContainsFunc(check(rules, set).Uncovered, func(r bucketing.Region) bool { return r.Contains(shape) })
-}
-
-func mustComplete(t *testing.T, rules bucketing.Rules, buckets ...bucketing.Shape) plan.Completion {
-	t.Helper()
-	done, err := plan.Complete(rules, bucketing.NewSet(buckets...), plan.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
-	return done
-}
-
 func TestGaudi1347LongPromptsPadLittleWithinABudget(t *testing.T) {
 	slow(t)
 	limits := gaudiLimits(8, 8192, 262144, 9000)
 	rules, usage := newRules(t, gaudi.Name, limits), steady(limits, 140_000, 300, 1, 2, 4)
 	set := mustPlan(t, rules, usage, plan.Options{MaxGraphs: 90}).Buckets
-	if got, usual := padding(rules, set, usage), padding(rules, rules.Default(), usage); len(set) > 90 || got > 5 || usual < 20 {
+	got, usual := padding(rules, set, usage), padding(rules, rules.Default(), usage)
+	if len(set) > 90 || got > 5 || usual < 20 {
 		t.Errorf("%d graphs pad %.1f%%, and the default %.1f%%", len(set), got, usual)
 	}
 }
@@ -92,7 +32,8 @@ func TestGaudi1736GraphsFitTheMemoryLeft(t *testing.T) {
 	limits := gaudiLimits(64, 8192, 262144, 9000)
 	rules := newRules(t, gaudi.Name, limits)
 	cost := flat(rules, 1, 200<<20)
-	set := mustPlan(t, rules, steady(limits, 20_000, 500, 4, 16, 48), plan.Options{Cost: cost, MaxMemoryBytes: 18 << 30}).Buckets
+	usage := steady(limits, 20_000, 500, 4, 16, 48)
+	set := mustPlan(t, rules, usage, plan.Options{Criteria: by(cost), MaxMemoryBytes: 18 << 30}).Buckets
 	if got := cost.MemoryBytes(set...); got > 18<<30 || cost.MemoryBytes(rules.Default()...) < 18<<30 {
 		t.Errorf("the plan takes %.1f GiB", got/(1<<30))
 	}
@@ -102,7 +43,8 @@ func TestGenAIComps1557AndGaudi1160WarmupKeepsToItsTime(t *testing.T) {
 	slow(t)
 	limits := gaudiLimits(21, 8192, 131072, 7593)
 	rules := newRules(t, gaudi.Name, limits)
-	usage, options := steady(limits, 30_000, 400, 1, 7, 21), plan.Options{Cost: flat(rules, 14, 0), MaxWarmup: 900 * time.Second}
+	usage := steady(limits, 30_000, 400, 1, 7, 21)
+	options := plan.Options{Criteria: by(flat(rules, 14, 0)), MaxWarmup: 900 * time.Second}
 	if graphs := len(mustPlan(t, rules, usage, options).Buckets); 14*graphs > 900 {
 		t.Errorf("%d graphs take over 900 s", graphs)
 	}
@@ -123,7 +65,9 @@ func TestFork328EachBatchSizeGetsItsOwnBlocks(t *testing.T) {
 	limits := gaudiLimits(128, 2048, 2048, 2000)
 	rules := newRules(t, gaudi.Name, limits)
 	set := mustPlan(t, rules, steady(limits, 512, 1024, 1, 2, 4, 8, 16, 32, 64, 128), plan.Options{MaxGraphs: 40}).Buckets
-	if one, all := bucketFor(rules, set, decode(1, 12)), bucketFor(rules, set, decode(128, 1536)); one.Blocks > 32 || all.Blocks != 1536 {
+	one, all := bucketFor(rules, set, decode(1, 12)), bucketFor(rules, set, decode(128, 1536))
+	// The planner allows for lengths to drift, so it may leave a little room above the largest step.
+	if one.Blocks > 32 || all.Blocks < 1536 || all.Blocks > 1600 {
 		t.Errorf("one sequence runs in %v and 128 in %v", one, all)
 	}
 }
@@ -155,7 +99,8 @@ func TestGaudi1361DecodeAboveTheListIsCovered(t *testing.T) {
 func TestGaudi1362TheLargestContextIsKept(t *testing.T) {
 	limits := bucketing.Limits{BlockSize: 528}.Or(gaudiLimits(32, 8192, 131072, 2000))
 	rules := newRules(t, gaudi.Name, limits)
-	if done := mustComplete(t, rules, prefill(1, 8192, 249), prefill(1, 8192, 250)); !done.Buckets.Contains(prefill(1, 8192, 249)) ||
+	done := mustComplete(t, rules, prefill(1, 8192, 249), prefill(1, 8192, 250))
+	if !done.Buckets.Contains(prefill(1, 8192, 249)) ||
 		len(done.Skipped) != 1 || !strings.Contains(done.Skipped[0].Reason, "max_model_len") {
 		t.Errorf("got %+v", done)
 	}
@@ -190,7 +135,8 @@ func TestGaudi1447ContiguousBucketsMayExceedTheLength(t *testing.T) {
 
 func TestGaudi1064PromptsWithoutContextGetTheirOwnBucket(t *testing.T) {
 	rules := newRules(t, gaudi.Name, gaudiLimits(32, 2048, 4096, 512))
-	if got := bucketFor(rules, mustComplete(t, rules, prefill(1, 256, 4)).Buckets, prefill(1, 200, 0)); got != prefill(1, 256, 0) {
+	got := bucketFor(rules, mustComplete(t, rules, prefill(1, 256, 4)).Buckets, prefill(1, 200, 0))
+	if got != prefill(1, 256, 0) {
 		t.Errorf("it runs in %v", got)
 	}
 }
@@ -228,14 +174,18 @@ func TestVLLMReports(t *testing.T) {
 		{"vllm 50488", 32, 2048, 16, decodes(32), decode(32, 0), []int{544}},
 		{"TensorRT-LLM 12895", 1024, 8192, 0, decodes(576), decode(576, 0), []int{576}},
 	} {
-		rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: test.seqs, MaxNumBatchedTokens: test.tokens, SpeculativeTokens: test.speculative})
+		rules := newRules(t, vllm.Name, bucketing.Limits{
+			MaxNumSeqs: test.seqs, MaxNumBatchedTokens: test.tokens, SpeculativeTokens: test.speculative,
+		})
 		if test.hole != (bucketing.Shape{}) && rules.Lookup(rules.Default())(test.hole) >= 0 {
 			t.Errorf("%s: the default has a graph for %v", test.report, test.hole)
 		}
 		set := mustPlan(t, rules, test.usage, plan.Options{}).Buckets
 		sizes := set.Sizes(bucketing.Prefill)
 		missing := slices.ContainsFunc(test.want, func(size int) bool { return !slices.Contains(sizes, size) })
-		illegal := slices.ContainsFunc(sizes, func(size int) bool { return size > test.tokens || size%(1+test.speculative) != 0 })
+		illegal := slices.ContainsFunc(sizes, func(size int) bool {
+			return size > test.tokens || size%(1+test.speculative) != 0
+		})
 		if missing || illegal || len(set) > len(rules.Default()) {
 			t.Errorf("%s: got %v, want it to hold %v", test.report, sizes, test.want)
 		}
@@ -253,7 +203,8 @@ func TestVLLM40734PrefillsPassTheDefaultCeilingOnlyIfAsked(t *testing.T) {
 }
 
 func TestVLLM54933ATruncatedListLosesTheWidestDecode(t *testing.T) {
-	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 6, MaxNumBatchedTokens: 2048, SpeculativeTokens: 6, MaxCaptureSize: 42})
+	limits := bucketing.Limits{MaxNumSeqs: 6, MaxNumBatchedTokens: 2048, SpeculativeTokens: 6, MaxCaptureSize: 42}
+	rules := newRules(t, vllm.Name, limits)
 	if !uncovered(rules, rules.Default(), decode(6, 0)) {
 		t.Errorf("the default is %v", rules.Default())
 	}
@@ -271,7 +222,8 @@ func TestVLLM16716TheBudgetUsesTheMeasuredCaptureTime(t *testing.T) {
 	rules := newRules(t, vllm.Name, bucketing.Limits{MaxNumSeqs: 256, MaxNumBatchedTokens: 2048})
 	usage := decodes(3, 20, 40, 60, 80, 100, 120, 140, 160, 180, 200, 220)
 	graphs := func(seconds float64) int {
-		return len(mustPlan(t, rules, usage, plan.Options{Cost: flat(rules, seconds, 0), MaxWarmup: 15 * time.Second}).Buckets)
+		options := plan.Options{Criteria: by(flat(rules, seconds, 0)), MaxWarmup: 15 * time.Second}
+		return len(mustPlan(t, rules, usage, options).Buckets)
 	}
 	if slow, fast := graphs(1), graphs(0.06); slow > 15 || fast <= 15 {
 		t.Errorf("%d slow graphs and %d fast ones", slow, fast)

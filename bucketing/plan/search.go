@@ -106,30 +106,48 @@ func survey(parts []part, o *objective, lowest, most float64) []combination {
 	return combine(offers)
 }
 
-// refine searches harder around one candidate, and adds what it finds of about that size.
-func (s *search) refine(near *candidate, o *objective) {
-	if near.choices == nil {
-		return
-	}
-	price := s.priceAt(near.size)
+// refine searches harder around a candidate, where a graph is worth price. It returns the part of the new
+// curve that fits.
+func (s *search) refine(near *candidate, o *objective, price float64) []combination {
 	offers := make([][]choice, len(s.parts))
 	for i, part := range s.parts {
 		offers[i] = part.refine(o, near.choices[i], price)
 	}
-	for _, each := range combine(offers) {
-		if math.Abs(each.size-near.size) <= nearby {
+	tooLarge := func(c combination) bool { return !s.fits(s.problem.footprint(c.buckets())) }
+	return slices.DeleteFunc(combine(offers), tooLarge)
+}
+
+// polish refines a candidate for overall latency, and adds what it finds of about that size.
+func (s *search) polish(c *candidate) {
+	if c.choices == nil {
+		return
+	}
+	for _, each := range s.refine(c, newObjective(s.demand), s.priceAt(c.size)) {
+		if math.Abs(each.size-c.size) <= nearby {
 			s.add(each.buckets(), each.choices)
 		}
 	}
 }
 
-// priceAt is what one more graph saves at some size, by the slope of the curve around it.
+// priceAt is what one more graph saves at some size, by the candidates around it.
 func (s *search) priceAt(size float64) float64 {
-	curve := s.curve()
-	i, _ := slices.BinarySearchFunc(curve, size, func(c *candidate, size float64) int { return cmp.Compare(c.size, size) })
-	from, to := curve[max(0, min(i, len(curve)-1)-2)], curve[min(len(curve)-1, i+2)]
+	var curve []combination
+	at := 0
+	for i, c := range s.curve() {
+		curve = append(curve, combination{size: c.size, value: c.value})
+		if c.size <= size {
+			at = i
+		}
+	}
+	return slope(curve, at, kneePrice)
+}
+
+// slope is what one more graph saves around point i of a curve, or otherwise if it has only one point.
+func slope(curve []combination, i int, otherwise float64) float64 {
+	from := curve[max(0, i-nearby)]
+	to := curve[min(len(curve)-1, i+nearby)]
 	if to.size == from.size {
-		return kneePrice
+		return otherwise
 	}
 	return max(lowestPrice, (from.value-to.value)/(to.size-from.size))
 }

@@ -3,7 +3,6 @@ package plan
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -61,7 +60,7 @@ func (p *problem) census() census {
 }
 
 // warnings lists the reasons to doubt a plan.
-func (p *problem) warnings(set bucketing.Set) []string {
+func (p *problem) warnings() []string {
 	c := p.census()
 	var all []string
 	switch {
@@ -84,12 +83,5 @@ func (p *problem) warnings(set bucketing.Set) []string {
 	pressed(c.fullBatch, "max_num_seqs")
 	pressed(c.fullCache, "the size of the KV cache")
 	pressed(c.pastOwnList, "the widest default graph, past which steps slow down and batches swell,")
-
-	planned := set.Sizes(bucketing.Prefill)
-	own := p.rules.Default().Sizes(bucketing.Prefill)
-	if !bucketing.CompilesMisses(p.rules) && len(planned) > 0 && len(own) > 0 && slices.Max(planned) > 2*slices.Max(own) {
-		all = append(all, fmt.Sprintf("the largest size is %d tokens against the default's %d, "+
-			"and the memory pool of the graphs grows with it", slices.Max(planned), slices.Max(own)))
-	}
 	return all
 }
