@@ -29,6 +29,9 @@ type Ranked struct {
 	ClusterGoodput float64 `json:"cluster_goodput"`
 	// OverNetwork means that the KV cache goes from one node to another.
 	OverNetwork bool `json:"kv_over_network"`
+	// Unchecked means that a pipeline prefills. Only the model of one that just decodes has been compared
+	// with measured runs.
+	Unchecked bool `json:"unchecked_pipeline"`
 	Trial
 }
 
@@ -101,7 +104,27 @@ func Search(ctx context.Context, p Problem) (Result, error) {
 			"%d requests are a short burst at this rate, so goodput may be too high: a steady load takes %.0f or more",
 			best.Requests, steadyLatencies*best.concurrency))
 	}
+	if warning := result.uncheckedWinner(); warning != "" {
+		result.Warnings = append(result.Warnings, warning)
+	}
 	return result, nil
+}
+
+// uncheckedWinner returns a warning if the best placement is Unchecked, or else "".
+func (r Result) uncheckedWinner() string {
+	best, ok := r.Best()
+	if !ok || !best.Unchecked {
+		return ""
+	}
+	warning := fmt.Sprintf("the best placement (%v) has a kind of pipeline whose model was never compared with "+
+		"a measured run, so measure it before you rely on it", best.Placement)
+	for _, other := range r.Ranked {
+		if !other.Unchecked && other.Goodput > 0 {
+			return fmt.Sprintf("%s; the best without one is %v, at %.3g requests/s a device",
+				warning, other.Placement, other.Goodput)
+		}
+	}
+	return warning
 }
 
 // rank finds the goodput of each placement, on all cores, and sorts them by it.
@@ -131,6 +154,7 @@ func (p *Problem) rank(ctx context.Context, placements []Placement) ([]Ranked, e
 				Replicas:       replicas,
 				ClusterGoodput: trial.Rate * float64(replicas),
 				OverNetwork:    overNetwork,
+				Unchecked:      placement.Prefill.Pipeline > 1,
 				Trial:          trial,
 			}
 			return err

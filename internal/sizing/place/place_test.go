@@ -214,3 +214,30 @@ func TestEachInstanceRunsItsOwnAdmissibleShapes(t *testing.T) {
 		}
 	}
 }
+
+func TestAWinnerWhosePipelineWasNeverCheckedIsFlagged(t *testing.T) {
+	p := toy()
+	p.Requests = evenly(20, 100, 5)
+	result := must(Search(t.Context(), p))
+	for _, ranked := range result.Ranked {
+		if ranked.Unchecked != (ranked.Prefill == twoStages) {
+			t.Errorf("%v: unchecked is %t", ranked.Placement, ranked.Unchecked)
+		}
+	}
+
+	unchecked := Ranked{Placement: together(twoStages), Goodput: 3, Unchecked: true}
+	checked := Ranked{Placement: apart(oneDevice, twoStages), Goodput: 2}
+	if warning := (Result{Ranked: []Ranked{checked, unchecked}}).uncheckedWinner(); warning != "" {
+		t.Errorf("warned of a checked winner: %s", warning)
+	}
+	warning := Result{Ranked: []Ranked{unchecked, checked}}.uncheckedWinner()
+	if !strings.Contains(warning, "without one is prefill TP 1 PP 1, decode TP 1 PP 2, at 2 requests/s") {
+		t.Errorf("warned %q", warning)
+	}
+
+	p.Model.WeightBytes = 1.5 * p.Cluster.DeviceBytes // so that only pipelines fit
+	warnings := strings.Join(must(Search(t.Context(), p)).Warnings, "\n")
+	if !strings.Contains(warnings, "never compared with a measured run") {
+		t.Errorf("warned %q", warnings)
+	}
+}
