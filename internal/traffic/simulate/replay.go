@@ -17,7 +17,7 @@ type Outcome struct {
 	Run   results.Run
 	Usage bucketing.Usage
 	// Notes say, each in a sentence, what the simulation had to assume, and which buckets the
-	// engine cannot use as they are.
+	// engine cannot use as they are. Those of its own list are left out, since no user chose them.
 	Notes []string
 }
 
@@ -40,7 +40,7 @@ func Replay(spec workload.Spec, config Config) (Outcome, error) {
 	}
 
 	var notes []string
-	if config.Rules != nil && config.Buckets != nil {
+	if config.Rules != nil && config.Buckets != nil && !slices.Equal(config.Buckets, config.Rules.Default()) {
 		_, problems := config.Rules.Load(config.Buckets)
 		for _, problem := range problems {
 			notes = append(notes, problem.String())
