@@ -63,7 +63,7 @@ type listFormat struct {
 
 // formatOf returns the format that the name of a bucket file asks for. It is nil for YAML.
 func formatOf(path string) (*listFormat, error) {
-	if isUsageName(path) {
+	if IsUsageName(path) {
 		return nil, fmt.Errorf("%s is the name of a usage table, and this needs a bucket file", path)
 	}
 	switch extension(path) {
@@ -73,6 +73,9 @@ func formatOf(path string) (*listFormat, error) {
 		return &listFormat{decodeCSV, encodeCSV, amendCSV}, nil
 	case ".txt":
 		return &listFormat{decodeTuples, encodeTuples, amendTuples}, nil
+	}
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		return nil, &table.Error{File: path, Err: table.ErrFolder}
 	}
 	return nil, fmt.Errorf("%s: the name of a bucket file must end in .yaml, .yml, .csv or .txt", path)
 }
@@ -136,7 +139,10 @@ func loadFile(path string) (storedFile, error) {
 	if len(stored.ForSafety) == 0 {
 		stored.ForSafety = nil
 	}
-	if err := stored.upgrade(path); err != nil {
+	if stored.document.Version == 1 && stored.Engine != "" && stored.EngineVersion == "" {
+		stored.EngineVersion = firstEngineVersion
+	}
+	if err := stored.readCostBeside(path); err != nil {
 		return storedFile{}, err
 	}
 	return stored, nil
@@ -202,19 +208,16 @@ func (s *storedFile) readList(path string) error {
 // firstEngineVersion is the engine version whose own list the first release knew.
 const firstEngineVersion = "main"
 
-// upgrade fills in what a file from before version 2 left unsaid: its cost lay beside it, and there
-// was one version of each engine.
-func (s *storedFile) upgrade(path string) error {
-	if s.document.Version > 1 || s.strayOrigin {
+// CostPath is NAME.cost.yaml for the bucket file NAME.EXT. It is the cost of a file that states none.
+func CostPath(bucketPath string) string {
+	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + ".cost.yaml"
+}
+
+func (s *storedFile) readCostBeside(path string) error {
+	if s.Criteria.Cost != nil || s.strayOrigin {
 		return nil
 	}
-	if s.document.Version == 1 && s.Engine != "" && s.EngineVersion == "" {
-		s.EngineVersion = firstEngineVersion
-	}
-	if s.Criteria.Cost != nil {
-		return nil
-	}
-	cost, err := ReadCost(strings.TrimSuffix(path, filepath.Ext(path))+".cost.yaml", s.Limits.BlockSize)
+	cost, err := ReadCost(CostPath(path), s.Limits.BlockSize)
 	if errors.Is(err, os.ErrNotExist) {
 		return nil
 	}
@@ -289,7 +292,7 @@ func KindOf(path string) (Kind, error) {
 	if isBucketName(path) {
 		return BucketKind, nil
 	}
-	if !info.Mode().IsRegular() || isUsageName(path) {
+	if !info.Mode().IsRegular() || IsUsageName(path) {
 		return UsageKind, nil // A look at a pipe would use it up.
 	}
 	const seqOrBlock, queryLen, count = 1, 2, 3

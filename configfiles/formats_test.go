@@ -130,7 +130,7 @@ func TestVersion2FilesOpenAndAreWhatIsWritten(t *testing.T) {
 	}
 }
 
-func TestOnlyAnOlderFileTakesTheCostBesideIt(t *testing.T) {
+func TestOnlyAFileWithNoCostTakesTheOneBesideIt(t *testing.T) {
 	dir := fixtures(t, "v1")
 	costPath := filepath.Join(dir, "buckets.cost.yaml")
 	must(t, os.Rename(filepath.Join(dir, "cost.yaml"), costPath))
@@ -146,7 +146,13 @@ func TestOnlyAnOlderFileTakesTheCostBesideIt(t *testing.T) {
 		must(t, WriteFile(path, File{Buckets: file.Buckets}))
 		file, err = ReadFile(path)
 		must(t, err)
-		equal(t, file.Criteria.Cost, nil)
+		equal(t, file.Criteria.Cost.Step, beside.Step)
+
+		own := bucketing.ReferenceCost(128)
+		must(t, WriteFile(path, File{Buckets: file.Buckets, Criteria: bucketing.Criteria{Cost: own}}))
+		file, err = ReadFile(path)
+		must(t, err)
+		equal(t, file.Criteria.Cost.Name, own.Name)
 	}
 }
 

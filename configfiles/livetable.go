@@ -15,6 +15,8 @@ type liveTable struct {
 	Recording
 	rows []row // of the usage
 	sum  checksum
+	// stored is the checksum of the table on disk. It is not sum while that is a preview.
+	stored checksum
 	// written is the origin and the table. It is nil unless the files once held just this recording.
 	written []atomicfile.Content
 }
@@ -32,7 +34,12 @@ func (t *liveTable) read(path string) error {
 		if err != nil {
 			return err
 		}
-		*t = liveTable{Recording: recording, rows: rowsOf(recording.Usage), sum: usageChecksum(recording.Usage)}
+		t.stored = usageChecksum(recording.Usage)
+		if !recording.allFrom(previewRun) {
+			t.Recording = recording
+			t.rows = rowsOf(recording.Usage)
+			t.sum = t.stored
+		}
 	}
 	if t.Runs == nil {
 		t.Runs = map[string]int64{}
@@ -49,8 +56,9 @@ func (t *liveTable) add(path string, running Origin, runID string, traffic Traff
 	t.Runs[runID] += traffic.Usage.Steps()
 	t.addTimes(traffic.Times)
 	t.addRows(traffic.Usage)
-	previous := t.sum
 	t.sum += usageChecksum(traffic.Usage)
+	previous := t.stored
+	t.stored = t.sum
 
 	origin, originErr := t.encodeOrigin(tableKeys{Table: t.sum.text(), PreviousTable: previous.text()})
 	text, tableErr := encodeUsage(t.rows)

@@ -32,6 +32,7 @@ type Recording struct {
 // The ids of runs that no recorder saw start with these words. The rest is a checksum of the source.
 const (
 	simulatedRun = "simulated-"
+	previewRun   = simulatedRun + "preview-"
 	importedRun  = "import-"
 )
 
@@ -45,8 +46,18 @@ func NewRecording(origin Origin, runID string, usage bucketing.Usage) Recording 
 
 // NewSimulation is the usage of a simulated run. The same usage is the same run.
 func NewSimulation(origin Origin, usage bucketing.Usage) Recording {
+	return newSimulation(simulatedRun, origin, usage)
+}
+
+// NewPreview is [NewSimulation] for a table that nobody asked for by name, and that stands in for real
+// traffic until there is some. A [Store] replaces such a table, where it adds to any other.
+func NewPreview(origin Origin, usage bucketing.Usage) Recording {
+	return newSimulation(previewRun, origin, usage)
+}
+
+func newSimulation(prefix string, origin Origin, usage bucketing.Usage) Recording {
 	text, _ := encodeUsage(rowsOf(usage)) // Usage that cannot be encoded is refused when it is written.
-	return NewRecording(origin, fmt.Sprintf("%s%.6x", simulatedRun, sha256.Sum256(text)), usage)
+	return NewRecording(origin, fmt.Sprintf("%s%.6x", prefix, sha256.Sum256(text)), usage)
 }
 
 // Simulated reports whether every step of r is known to come from a simulation.
@@ -71,7 +82,8 @@ func UsagePath(bucketPath string) string {
 	return strings.TrimSuffix(bucketPath, filepath.Ext(bucketPath)) + usageSuffix
 }
 
-func isUsageName(path string) bool { return strings.HasSuffix(strings.ToLower(path), usageSuffix) }
+// IsUsageName reports whether path is of the form NAME.usage.csv.
+func IsUsageName(path string) bool { return strings.HasSuffix(strings.ToLower(path), usageSuffix) }
 
 // checkUsagePath keeps a table from taking a name that would be read as another format.
 func checkUsagePath(path string) error {

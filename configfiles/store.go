@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -76,6 +77,29 @@ func (s *Store) Check() error {
 		}
 	}
 	return atomicfile.CheckWritable(s.usagePath())
+}
+
+// Reset empties each of the two files of a calibration that the store cannot add to, since it is
+// malformed or has another origin. It returns their paths. What they held is lost, so it is only for a
+// user who has asked to force the output.
+func (s *Store) Reset(ctx context.Context) (emptied []string, err error) {
+	if _, err := formatOf(s.BucketPath); err != nil {
+		return nil, err
+	}
+	err = atomicfile.Locked(ctx, s.usagePath(), func() error {
+		var contents []atomicfile.Content
+		reset := func(path string, fault error) {
+			// A file that could not be opened may be sound.
+			if _, unread := errors.AsType[*fs.PathError](fault); fault != nil && !unread {
+				emptied = append(emptied, path)
+				contents = append(contents, atomicfile.Content{Path: path, Data: []byte{}})
+			}
+		}
+		reset(s.BucketPath, s.admitBuckets())
+		reset(s.usagePath(), s.admitTable())
+		return atomicfile.Replace(contents...)
+	})
+	return emptied, err
 }
 
 // calibrates reports whether the bucket file, as last read, is one to add to.
@@ -202,13 +226,21 @@ func (s *Store) read() error {
 		return errors.New("the store has no path")
 	}
 	if s.BucketPath != "" {
-		if err := s.readBuckets(); err != nil {
-			return err
-		}
-		if err := s.admit(s.BucketPath, s.buckets.Origin); err != nil {
+		if err := s.admitBuckets(); err != nil {
 			return err
 		}
 	}
+	return s.admitTable()
+}
+
+func (s *Store) admitBuckets() error {
+	if err := s.readBuckets(); err != nil {
+		return err
+	}
+	return s.admit(s.BucketPath, s.buckets.Origin)
+}
+
+func (s *Store) admitTable() error {
 	if err := s.table.read(s.usagePath()); err != nil {
 		return err
 	}
@@ -251,7 +283,18 @@ func (s storedFile) inPlace(path string) bool {
 
 func (s *Store) admit(path string, origin Origin) error {
 	if err := origin.Agree(path, s.Origin, "this run"); err != nil {
-		return fmt.Errorf("%w: %w", err, ErrOtherOrigin)
+		return &MismatchError{Running: s.Origin, cause: fmt.Errorf("%w: %w", err, ErrOtherOrigin)}
 	}
 	return nil
 }
+
+// MismatchError is the error of a [Store] whose files were made for another engine, model or limits.
+// It wraps [ErrOtherOrigin].
+type MismatchError struct {
+	// Running is the Origin of the store.
+	Running Origin
+	cause   error
+}
+
+func (e *MismatchError) Error() string { return e.cause.Error() }
+func (e *MismatchError) Unwrap() error { return e.cause }

@@ -324,3 +324,50 @@ func TestContiguousBucketsFollowTheCache(t *testing.T) {
 		equal(t, got, bucketing.Set{prefill(1, 128, 100), decode(8, 64), decode(8, want)})
 	}
 }
+
+func TestRealTrafficReplacesAPreviewAndNoOtherSimulation(t *testing.T) {
+	simulated := bucketing.Usage{decode(7, 7): 1000}
+	elsewhere := Origin{Engine: "other"}
+	for name, test := range map[string]struct {
+		old  Recording
+		want bucketing.Usage
+	}{
+		"preview":       {NewPreview(running, simulated), bucketing.Usage{decode(1, 1): 2}},
+		"other preview": {NewPreview(elsewhere, simulated), bucketing.Usage{decode(1, 1): 2}},
+		"simulation":    {NewSimulation(running, simulated), bucketing.Usage{decode(1, 1): 2, decode(7, 7): 1000}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			path := filepath.Join(t.TempDir(), "b.yaml")
+			must(t, WriteUsage(UsagePath(path), test.old))
+			for range 2 {
+				_, err := step(t, newStore(path), 1)
+				must(t, err)
+			}
+			equal(t, onDisk(t, path).Recording.Usage, test.want)
+		})
+	}
+}
+
+func TestResetEmptiesOnlyWhatCannotBeAddedTo(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "b.yaml")
+	reset := func(store *Store, want ...string) {
+		t.Helper()
+		emptied, err := store.Reset(t.Context())
+		must(t, errors.Join(err, store.Check()))
+		equal(t, emptied, want)
+	}
+	_, err := step(t, newStore(path), 1)
+	must(t, err)
+	reset(newStore(path))
+
+	must(t, os.WriteFile(path, []byte("my notes"), 0o600))
+	reset(newStore(path), path)
+
+	saved, err := step(t, newStore(path), 1)
+	must(t, err)
+	equal(t, saved.Recording.Usage.Steps(), 2)
+
+	larger := newStore(path)
+	larger.Origin.Limits.MaxNumSeqs++
+	reset(larger, path, UsagePath(path))
+}

@@ -3,6 +3,7 @@ package review
 import (
 	"cmp"
 	"fmt"
+	"reflect"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
@@ -21,7 +22,26 @@ func (s Settings) resolveCriteria(subject *Subject, peer Inputs) error {
 	}
 	subject.Criteria = bucketing.Criteria{Cost: judging, MaxSlowdown: bound}.For(subject.Rules)
 	subject.PlanCriteria = bucketing.Criteria{Cost: planning, MaxSlowdown: bound}.For(subject.Rules)
+	if s.Criteria.Cost == nil && s.CostPath == "" {
+		subject.noteUnusedCost()
+	}
 	return nil
+}
+
+// noteUnusedCost points out a cost file beside a bucket file that carries another cost. Whoever put it
+// there may expect it to count.
+func (s *Subject) noteUnusedCost() {
+	carried := s.File.Criteria.Cost
+	if s.FilePath == "" || carried == nil {
+		return
+	}
+	path := configfiles.CostPath(s.FilePath)
+	beside, err := configfiles.ReadCost(path, carried.BlockSize)
+	if err != nil || reflect.DeepEqual(beside.Step, carried.Step) {
+		return
+	}
+	s.Notes = append(s.Notes, fmt.Sprintf("%s carries its own cost, so %s is not used; to use it, give --cost",
+		s.FilePath, path))
 }
 
 // costs returns the cost to judge the file by, and the one to make a new plan by.

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"reflect"
-	"strings"
 
 	"github.com/rs/zerolog"
 
@@ -35,7 +33,7 @@ type Options struct {
 
 	// Path is the bucket file to write. The default is VLLM_HPU_BUCKET_CFG, or else buckets.yaml.
 	Path string
-	// Force allows a file that a person wrote to be replaced.
+	// Force replaces a file that a person wrote, and files that cannot be added to.
 	Force bool
 	// UsedOnly keeps the buckets that ran, made safe, in place of a plan.
 	UsedOnly bool
@@ -66,8 +64,7 @@ func (o Options) bucketOutput() configfiles.Output {
 func (o Options) costOutput() configfiles.Output {
 	if o.SaveCostPath == "" {
 		// Nobody named this file, so Force does not extend to it.
-		name := strings.TrimSuffix(o.BucketPath(), filepath.Ext(o.BucketPath()))
-		return configfiles.Output{Path: name + ".cost.yaml"}
+		return configfiles.Output{Path: configfiles.CostPath(o.BucketPath())}
 	}
 	return configfiles.Output{Path: o.SaveCostPath, Force: o.Force}
 }

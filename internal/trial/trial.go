@@ -54,7 +54,7 @@ func (t *trial) run(ctx context.Context) error {
 	if err := t.prepare(); err != nil {
 		return err
 	}
-	recording, err := t.record(ctx)
+	recording, err := t.recordOverOldFiles(ctx)
 	if err != nil {
 		return err
 	}
@@ -137,6 +137,37 @@ func startAtOnce(requests []workload.Request) []workload.Request {
 // the tables of production.
 func (t *trial) environ() []string {
 	return without(t.Environ, calibrateVariable, bucketPathVariable, recordVariable, autoVariable)
+}
+
+// recordOverOldFiles is record. With Force, it first empties the files that cannot be added to. Only
+// the engine knows its limits, so files that were made for others cost one more start.
+func (t *trial) recordOverOldFiles(ctx context.Context) (*run, error) {
+	if t.Force {
+		if err := t.resetFiles(ctx, configfiles.Origin{}); err != nil {
+			return nil, err
+		}
+	}
+	recording, err := t.record(ctx)
+	mismatch, ok := errors.AsType[*configfiles.MismatchError](err)
+	switch {
+	case !ok:
+		return recording, err
+	case !t.Force:
+		return nil, fmt.Errorf("%w, or give --force to replace it", err)
+	}
+	if err := t.resetFiles(ctx, mismatch.Running); err != nil {
+		return nil, err
+	}
+	return t.record(ctx)
+}
+
+func (t *trial) resetFiles(ctx context.Context, running configfiles.Origin) error {
+	store := configfiles.Store{BucketPath: t.path, Origin: running}
+	emptied, err := store.Reset(ctx)
+	for _, path := range emptied {
+		t.warn(path + " could not be added to, so --force replaced it")
+	}
+	return err
 }
 
 // record sends the first half to a calibrating engine.

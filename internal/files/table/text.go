@@ -93,9 +93,17 @@ func OpenText(path string, maxBytes int64) (*TextFile, error) {
 	return &TextFile{text, file}, nil
 }
 
-// OpenFile is [os.Open], but refuses without reading it a file that is too large as it lies.
+// ErrFolder is the fault of a folder that was given in place of a file.
+var ErrFolder = errors.New("is a folder: name a file in it")
+
+// OpenFile is [os.Open], but refuses without reading it a folder, or a file that is too large as it lies.
 func OpenFile(path string, maxBytes int64) (*os.File, error) {
-	if info, err := os.Stat(path); err == nil && maxBytes > 0 && info.Size() > maxBytes {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil: // os.Open reports it
+	case info.IsDir():
+		return nil, &Error{File: path, Err: ErrFolder}
+	case maxBytes > 0 && info.Size() > maxBytes:
 		return nil, &Error{File: path, Err: errTooLarge(maxBytes)}
 	}
 	return os.Open(path)

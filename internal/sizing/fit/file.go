@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/bucketwarm/bucketwarm/configfiles"
 )
 
 // Fitter is [Fit] or [DistServe].
@@ -84,6 +86,8 @@ func readFiles(paths []string) (converted []Result, measurements []Measurement, 
 		switch {
 		case IsCostFile(path):
 			return nil, nil, fmt.Errorf("%s is a cost file already: give the measurements", path)
+		case configfiles.IsUsageName(path):
+			return nil, nil, fmt.Errorf("%s is a usage table, and needs no fit: plan fits a cost to its times", path)
 		case IsCoefficients(path):
 			results, err := readDistServe(path)
 			if err != nil {

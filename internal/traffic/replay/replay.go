@@ -36,7 +36,7 @@ func Plan(subject review.Subject, spec workload.Spec, options plan.Options) (rev
 	if err != nil {
 		return review.Plan{}, Runs{}, err
 	}
-	subject.Recording = configfiles.NewSimulation(subject.Origin, own.Usage)
+	subject.Recording = configfiles.NewPreview(subject.Origin, own.Usage)
 	options.Replay = trace.latency
 	planned, err := subject.Plan(options)
 	if err != nil {
@@ -55,7 +55,8 @@ func Plan(subject review.Subject, spec workload.Spec, options plan.Options) (rev
 }
 
 // SaveUsage writes the simulated usage of a plan beside its bucket file at path, where report and
-// check find it. It never replaces recorded traffic.
+// check find it. It never replaces recorded traffic, and the first traffic that is recorded there
+// replaces it.
 func SaveUsage(ctx context.Context, planned review.Plan, path string) error {
 	return configfiles.Output{Path: configfiles.UsagePath(path)}.WriteUsage(ctx, planned.Subject.Recording)
 }

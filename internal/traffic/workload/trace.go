@@ -47,7 +47,7 @@ func (s Spec) open() (io.ReadCloser, error) {
 	case s.Trace == "-":
 		return io.NopCloser(os.Stdin), nil
 	}
-	return os.Open(s.Trace)
+	return table.OpenFile(s.Trace, 0)
 }
 
 // rowReader reads one format of trace. Its first error sticks, and ends the rows.
