@@ -39,6 +39,16 @@ func (h Histogram) Observe(millis float64) {
 	}
 }
 
+// Scaled returns h as it would be if every duration were factor times as long.
+func (h Histogram) Scaled(factor float64) Histogram {
+	shift := int(math.Round(math.Log(factor) / math.Log(binGrowth)))
+	scaled := Histogram{}
+	for bin, count := range h {
+		scaled[min(max(bin+shift, MinBin), MaxBin)] += count
+	}
+	return scaled
+}
+
 // Count is the number of durations in h.
 func (h Histogram) Count() int64 {
 	var count int64

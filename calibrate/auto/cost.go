@@ -2,7 +2,6 @@ package auto
 
 import (
 	"math"
-	"slices"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 )
@@ -25,10 +24,9 @@ func steadyCost(last, fitted *bucketing.CostModel) *bucketing.CostModel {
 		ratios = append(ratios, measured.Millis/last.StepMillis(measured.Bucket))
 	}
 	// A host that is slower in every bucket alike changes no plan, so only the spread counts.
-	slices.Sort(ratios)
-	median := ratios[len(ratios)/2]
+	level := median(ratios)
 	for _, ratio := range ratios {
-		if math.Abs(ratio/median-1) > costTolerance {
+		if math.Abs(ratio/level-1) > costTolerance {
 			return fitted
 		}
 	}

@@ -174,6 +174,18 @@ func TestANewVersionUsesTheOldTimesUntilItHasItsOwn(t *testing.T) {
 	wantMillis(10)
 }
 
+func TestTimesFromABusierHostAreBroughtToTheSameLevel(t *testing.T) {
+	d := deploy(t, t.TempDir(), limits)
+	shared, onlyEarlier := decode(4, 32), decode(8, 64)
+	earlier := timed(shared, 20, 50)
+	earlier.Add(timed(onlyEarlier, 30, 50))
+	d.record(0, 1, bucketing.Usage{shared: 50, onlyEarlier: 50}, earlier)
+	d.record(1, 2, bucketing.Usage{shared: 50}, timed(shared, 10, 50))
+	if got := d.Traffic(d.rules).Times[onlyEarlier].Steps.Quantile(0.5); math.Abs(got/15-1) > 0.05 {
+		t.Errorf("got %g ms, want 15", got)
+	}
+}
+
 func TestEachModelEngineAndDeviceHasItsOwnFolder(t *testing.T) {
 	var folders []string
 	for _, name := range []string{"", "a/b", "a-b", "A-B", "a_b", "..", "../x", "_unnamed", strings.Repeat("long/", 99)} {
