@@ -22,18 +22,6 @@ type Safety struct {
 	Unreachable Set `json:"unreachable"`
 }
 
-// Safe reports whether the set is covered, has no problems and keeps within maxSlowdown.
-//
-// Deprecated: use [Assess].
-func (s Safety) Safe(maxSlowdown float64) bool {
-	return len(Assessment{Safety: s}.failures(maxSlowdown)) == 0
-}
-
-// Check looks up every admissible shape in the set that the engine loads from buckets.
-//
-// Deprecated: use [Assess].
-func Check(rules Rules, cost Cost, buckets Set) Safety { return check(rules, []Cost{cost}, buckets) }
-
 // check looks up every admissible shape in the set that the engine loads from buckets. It cuts the
 // shapes into cells at the buckets' sizes, so that one lookup answers for a whole cell.
 func check(rules Rules, family []Cost, buckets Set) Safety {

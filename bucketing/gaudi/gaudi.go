@@ -14,6 +14,7 @@ package gaudi
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 
@@ -50,8 +51,14 @@ func New(limits bucketing.Limits, defaults bucketing.Defaults) (*Rules, error) {
 		}
 	}
 	decodes := r.ownList.Phase(bucketing.Decode)
-	if len(decodes) == 0 || len(decodes) == len(r.ownList) {
-		return nil, errors.New("these limits and ranges leave a phase of the default set empty")
+	if len(decodes) == len(r.ownList) {
+		return nil, fmt.Errorf("the default set has no prompt bucket: max_model_len %d and max_num_batched_tokens %d "+
+			"must hold its shortest query, which is block_size %d unless VLLM_PROMPT_QUERY_BUCKET_MIN sets it",
+			limits.MaxModelLen, limits.MaxNumBatchedTokens, limits.BlockSize)
+	}
+	if len(decodes) == 0 {
+		return nil, errors.New("the default set has no decode bucket: " +
+			"VLLM_DECODE_BLOCK_BUCKET_MAX must be at least the smallest batch size")
 	}
 	if limits.SpeculativeTokens > 0 {
 		r.seedRows = rowEnds(decodes)

@@ -21,7 +21,7 @@ type checkResult struct {
 	EngineArgs []string `json:"engine_args"`
 	// Failures say why the exit code is 1: those of the verdict, and each threshold that was missed.
 	Failures []string `json:"failures"`
-	// Remedy says what to run next, if the set is unsafe.
+	// Remedy says what to run next, if the set is unsafe or outdated.
 	Remedy review.Remedy `json:"remedy,omitzero"`
 }
 
@@ -78,7 +78,7 @@ func (o *checkOptions) run(cmd *cobra.Command, path string) error {
 		EngineArgs: subject.EngineArgs(path),
 		Failures:   append(verdict.Failures, missed...),
 	}
-	if !verdict.Safe {
+	if !verdict.Safe || result.outdated() {
 		result.Remedy = subject.Remedy()
 	}
 	if err := printResult(cmd, result, result.writeText); err != nil {
@@ -89,6 +89,9 @@ func (o *checkOptions) run(cmd *cobra.Command, path string) error {
 	}
 	return nil
 }
+
+// outdated reports whether the times in the usage contradict the cost that the file carries.
+func (r checkResult) outdated() bool { return r.Remeasured != nil && !r.Remeasured.Safe }
 
 func (r checkResult) writeText(w io.Writer) {
 	writeVerdict(w, "file", r.Verdict)
@@ -103,6 +106,9 @@ func (r checkResult) writeText(w io.Writer) {
 	switch {
 	case !r.Safe:
 		fmt.Fprintf(w, "The set is unsafe. %s\n  %s\n", r.Remedy.Advice, oneLine(r.Remedy.Command))
+	case r.outdated():
+		fmt.Fprintf(w, "The set is safe by the cost that it was made with, and not by the times recorded since. %s\n  %s\n",
+			r.Remedy.Advice, oneLine(r.Remedy.Command))
 	case len(r.Failures) == 0:
 		fmt.Fprintln(w, "The set is safe.")
 	}
