@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strconv"
 
@@ -13,6 +14,9 @@ import (
 
 // maxUsageBytes is the most text that a usage table may hold.
 const maxUsageBytes = 128 << 20
+
+// usualRowBytes is the length of a row such as "decode,100,1,2000,10".
+const usualRowBytes = 21
 
 // maxSteps keeps every sum of counts exact, also as a float64.
 const maxSteps = 1 << 53
@@ -33,7 +37,7 @@ func decodeTable(name string, source io.Reader) (bucketing.Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	usage := bucketing.Usage{}
+	usage := make(bucketing.Usage, expectedRows(source))
 	var steps int64
 	for rows.Next() {
 		shape := shapeIn(rows)
@@ -47,6 +51,22 @@ func decodeTable(name string, source io.Reader) (bucketing.Usage, error) {
 		}
 	}
 	return usage, rows.Err()
+}
+
+// expectedRows guesses the rows of a table from the size of its file, since growing a map takes about as
+// long as filling it. The guess is capped, because a large file may hold few shapes.
+func expectedRows(source io.Reader) int {
+	const most = 1 << 18
+
+	file, isFile := source.(*os.File)
+	if !isFile {
+		return 0
+	}
+	info, err := file.Stat()
+	if err != nil {
+		return 0
+	}
+	return int(min(info.Size()/usualRowBytes, most))
 }
 
 // shapeIn reads the shapeColumns of the current row.
@@ -97,8 +117,6 @@ func rowsOf(usage bucketing.Usage) []row {
 // encodeUsage refuses what [ReadUsage] would. It runs every second while recording, under the lock.
 // No cell can need quotes, and gocsv would take as long as all the rest.
 func encodeUsage(rows []row) ([]byte, error) {
-	const usualRowBytes = 24
-
 	text := fmt.Appendln(make([]byte, 0, usualRowBytes*len(rows)), usageTable.Headers[0])
 	var steps int64
 	for _, row := range rows {
