@@ -198,3 +198,25 @@ func TestACollectorTakesBoundedSpace(t *testing.T) {
 		t.Errorf("holds %d buckets and %d steps", got, len(collector.window))
 	}
 }
+
+func TestMisfitIgnoresTheLevelOfTheHost(t *testing.T) {
+	perSequence := []bucketing.Term{{Feature: bucketing.Sequences, Rate: 1}}
+	earlier := &bucketing.CostModel{Step: bucketing.Formula{Decode: perSequence}}
+	for _, test := range []struct {
+		millis []float64 // of batches of 1, 2 and 3
+		want   float64
+	}{
+		{nil, 0},
+		{[]float64{4, 8, 12}, 0},
+		{[]float64{4, 8, 18}, 0.5},
+		{[]float64{3, 8, 12}, 0.25},
+	} {
+		fitted := &bucketing.CostModel{}
+		for i, millis := range test.millis {
+			fitted.Measured = append(fitted.Measured, bucketing.Measurement{Bucket: decode(i+1, 1), Millis: millis})
+		}
+		if got := Misfit(earlier, fitted); got != test.want {
+			t.Errorf("times of %v: misfit %v, want %v", test.millis, got, test.want)
+		}
+	}
+}

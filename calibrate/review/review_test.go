@@ -317,3 +317,30 @@ func TestUsageOfAnotherKindOfEngineIsNotJudgedOn(t *testing.T) {
 		t.Errorf("it was judged on %d steps; the threshold gives %v, and the plan %v", verdict.Steps, thresholdErr, planErr)
 	}
 }
+
+func TestOnlyTimesThatContradictAPlanOutdateIt(t *testing.T) {
+	planned, err := resolve(t, review.Settings{}, configfiles.File{}, timed(t)).Plan(plan.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	// The next run is on a slower host, and times fewer buckets. Its large decodes take longer still.
+	for slowdown, wantNew := range map[float64]bool{1.1: false, 3: true} {
+		next := timed(t)
+		next.Times = bucketing.Times{}
+		for _, bucket := range planned.Buckets {
+			millis := 2 * float64(1+bucket.Size()+bucket.Blocks)
+			if bucket.Phase == bucketing.Decode && bucket.Batch == limits.MaxNumSeqs {
+				millis *= slowdown
+			}
+			timing := bucketing.Timing{Steps: bucketing.Histogram{}}
+			for range 10 {
+				timing.Steps.Observe(millis)
+			}
+			next.Times[bucket] = timing
+		}
+		verdict := resolve(t, review.Settings{}, planned.Subject.File, next).Assess()
+		if !verdict.Safe || (verdict.Remeasured != nil) != wantNew {
+			t.Errorf("slower by %v: safe is %t, and by the recorded times %+v", slowdown, verdict.Safe, verdict.Remeasured)
+		}
+	}
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 )
 
 // Verdict is the [bucketing.Assessment] of a set, beside that of the engine's own list, with what
@@ -27,7 +28,7 @@ type Verdict struct {
 	CostBasis   Basis   `json:"cost_basis"`
 	MaxSlowdown float64 `json:"max_slowdown"`
 
-	// Remeasured is nil unless the usage has step times that the file's cost does not rest on.
+	// Remeasured is nil unless the usage has step times that the file's cost does not explain.
 	Remeasured *Remeasured `json:"by_recorded_times,omitzero"`
 }
 
@@ -113,8 +114,18 @@ func (s Subject) assess(buckets bucketing.Set) bucketing.Assessment {
 	return assessment
 }
 
+// contradiction is the [costfit.Misfit] past which recorded times speak against a file's cost. It is
+// well above the tenth by which a bucket varies from run to run.
+const contradiction = 0.25
+
+// remeasure returns nil if the recorded times tell nothing new. A plan goes right up to its bound, so
+// by any new fit it is over, and every plan would be outdated as soon as it had served.
 func (s Subject) remeasure() *Remeasured {
-	if slices.Equal(s.PlanCriteria.Cost.Measured, s.Criteria.Cost.Measured) {
+	stored, fitted := s.Criteria.Cost, s.PlanCriteria.Cost
+	if slices.Equal(fitted.Measured, stored.Measured) {
+		return nil
+	}
+	if basisOf(stored) != Unmeasured && costfit.Misfit(stored, fitted) <= contradiction {
 		return nil
 	}
 	assessment := bucketing.Assess(s.Rules, s.File.Buckets, s.Usage(), s.PlanCriteria)

@@ -34,7 +34,10 @@ func (j judged) answer(fresh plan.Result) *answer {
 	if len(a.Reasons)+len(j.Warnings) > 0 {
 		a.Tone = caution
 	}
-	if v.Graphs != v.Default.Graphs {
+	switch {
+	case j.outdated():
+		a.Headline = "Outdated by the recorded times"
+	case v.Graphs != v.Default.Graphs:
 		a.Headline += fmt.Sprintf(", with %s in place of %s", counted(v.Graphs, "graph"), whole(v.Default.Graphs))
 	}
 	switch {
@@ -177,6 +180,9 @@ func slowdownTile(sets []judged) tile {
 		t.Tone = bad
 	case !last.Safe && last.WorstSlowdown > last.MaxSlowdown:
 		t.Tone = bad
+	case sets[len(sets)-1].outdated():
+		t.Note += fmt.Sprintf("; by the recorded times it is %.2f×", last.Remeasured.WorstSlowdown)
+		t.Tone = caution
 	}
 	return t
 }

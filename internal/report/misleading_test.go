@@ -181,3 +181,18 @@ func TestAppendedRunsGiveTheLastTwo(t *testing.T) {
 	}
 	wantText(t, savedRuns(t, content), "run.json (run 2 of 3) → run.json (run 3 of 3)", "20 ms → 30 ms")
 }
+
+func TestAPlanThatItsTimesContradictIsNotCalledSafe(t *testing.T) {
+	limits := bucketing.Limits{MaxNumSeqs: 8, MaxNumBatchedTokens: 512, MaxModelLen: 512}
+	set := newSet(t, vllm.Name, limits, bucketing.Usage{decode(2, 0): 10},
+		prefill(1, 8, 0), prefill(1, 16, 0), decode(8, 0))
+	set.Criteria.MaxSlowdown = 1000
+	perToken := []bucketing.Term{{Feature: bucketing.Tokens, Rate: 1}}
+	set.PlanCriteria.Cost = &bucketing.CostModel{
+		Step:     bucketing.Formula{Prefill: perToken, Decode: perToken},
+		Measured: []bucketing.Measurement{{Bucket: decode(1, 0), Millis: 1}, {Bucket: decode(8, 0), Millis: 8}},
+	}
+	html := render(t, []Set{set}, nil)
+	wantText(t, html, "Outdated by the recorded times", "by the recorded times it is 8.00×", "Plan again")
+	wantNoText(t, html, "Safe, with")
+}
