@@ -36,6 +36,8 @@ type probeDriver struct {
 	heard bool
 	// keepsOwn means that the run has settled for the own list, and said so.
 	keepsOwn bool
+	// skipsWarmup is as the engine has reported it.
+	skipsWarmup bool
 	// first is the replica that the status and the recording describe.
 	first *replica
 }
@@ -121,17 +123,19 @@ func (d *probeDriver) look(log *enginelog.Log, facts enginelog.Facts) {
 	r := d.run
 	log.TakeUsage() // if the user has them logged, these steps repeat the probe's
 	d.mu.Lock()
-	first := d.first
+	installed, skipsWarmup := d.first != nil, d.skipsWarmup
 	d.mu.Unlock()
 	for _, bucket := range log.TakeMisses().Shapes() {
-		if first != nil && first.report.SkipsWarmup {
+		if skipsWarmup { // every bucket is then compiled at its first use, which needs no warning
 			r.update(func(status *admin.Status) { status.Misses++ })
 		} else {
 			r.compiled(bucket)
 		}
 	}
 	r.update(func(status *admin.Status) {
-		if first == nil {
+		if skipsWarmup {
+			status.ToWarm = 0
+		} else if !installed {
 			status.ToWarm = len(facts.Listed)
 		}
 		status.Warmed = min(max(status.Warmed, facts.Warmed), status.ToWarm)
@@ -163,15 +167,16 @@ func (d *probeDriver) Failed(cause error) {
 func (d *probeDriver) Choose(report engines.Report) (bucketing.Set, engines.Replica) {
 	r := d.run
 	chosen := &replica{driver: d, report: report, origin: r.origin(report)}
+	d.mu.Lock()
+	d.skipsWarmup = report.SkipsWarmup
+	keepsOwn := d.keepsOwn
+	d.mu.Unlock()
 	rules, err := r.rulesFor(chosen.origin)
 	if err := cmp.Or(report.Unmodelled, err); err != nil {
 		d.Failed(err)
 		return nil, chosen
 	}
 	chosen.rules = rules
-	d.mu.Lock()
-	keepsOwn := d.keepsOwn
-	d.mu.Unlock()
 	if keepsOwn || !r.mayApply() {
 		return nil, chosen
 	}

@@ -66,7 +66,7 @@ func (s settings) report(own bucketing.Set) engines.Report {
 		Device:      s.Hardware,
 		Limits:      s.limits(),
 		OwnList:     own,
-		SkipsWarmup: bool(s.SkipWarmup || s.Eager),
+		SkipsWarmup: bool(s.SkipWarmup || s.Eager || s.Pooling),
 		Fixed:       s.fixedPhases(),
 		Unmodelled:  s.unmodelled(),
 	}
