@@ -8,6 +8,7 @@ The probe wraps private names of the engine. If one is missing, if bucketwarm is
 if anything here raises, the engine goes on as it would have alone.
 """
 
+import atexit
 import contextlib
 import functools
 import importlib
@@ -22,9 +23,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Concatenate, ParamSpec, Protocol, TypedDict, TypeVar, cast
 
-# How long a start waits for bucketwarm's answer, and for the other ranks to show their probes.
+# How long a start waits for bucketwarm's answer and for the other ranks, and an exit for bucketwarm to read.
 ANSWER_SECONDS = 60.0
 MUSTER_SECONDS = 10.0
+EXIT_SECONDS = 2.0
 # How much is kept for a bucketwarm that has stopped reading: some ten thousand steps.
 BACKLOG_BYTES = 1 << 20
 
@@ -37,15 +39,7 @@ RUNNER_HOOKS = (
     "_prepare_dummy_scenario",
     "_form_prefill_batch",
 )
-MANAGER_HOOKS = (
-    "generate_decode_buckets",
-    "generate_spec_decode_buckets",
-    "find_prompt_bucket",
-    "find_decode_bucket",
-    "prompt_buckets",
-    "decode_buckets",
-    "seed_decode_buckets",
-)
+MANAGER_HOOKS = ("generate_decode_buckets", "find_prompt_bucket", "find_decode_bucket")
 # The settings to report: attributes of the runner, and keys of the plugin's own configuration.
 RUNNER_SETTINGS = (
     "max_num_seqs",
@@ -166,6 +160,12 @@ class Link:
             return
         del self.backlog[:sent]
 
+    def finish(self) -> None:
+        """Gives the backlog a little time to go out, as the process ends."""
+        with contextlib.suppress(OSError):
+            self.socket.settimeout(EXIT_SECONDS)
+            self.socket.sendall(self.backlog)
+
 
 def warn(error: Exception) -> None:
     # The engine's output goes through bucketwarm, so that may have gone too.
@@ -218,6 +218,8 @@ def install(manager: Manager, lists: Lists) -> None:
     seeds = sorted(tuple(bucket) for bucket in lists["decode"])
     speculates = manager.seed_decode_buckets is not None
     decodes = manager.generate_spec_decode_buckets(seeds) if speculates else seeds
+    if not hasattr(manager, "_fallback_max_ctx"):
+        raise AttributeError("the bucketing manager has no _fallback_max_ctx")
     manager._fallback_max_ctx = max(bucket[2] for bucket in decodes)
     manager.prompt_buckets = prompts
     manager.decode_buckets = decodes
@@ -276,14 +278,17 @@ class Probe:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.manager = runner.bucketing_manager
+        # Nothing is wrapped unless every name is there.
         for name in RUNNER_HOOKS:
             getattr(runner, name)
-        for name in MANAGER_HOOKS:
+        for name in (*MANAGER_HOOKS, "generate_spec_decode_buckets"):
             getattr(self.manager, name)
         module = sys.modules[RUNNER_MODULE]
         self.memory_in_use: Callable[[], float] = module.HabanaMemoryProfiler.current_device_memory_usage
         self.deferred_output: type = module.AsyncHPUModelRunnerOutput
 
+        # The link is first asked, which can block. Steps get it only once it no longer can.
+        self.asked: Link | None = None
         self.link: Link | None = None
         self.hello: dict[str, object] | None = None
         self.answer: Answer = {}
@@ -298,9 +303,8 @@ class Probe:
         # Each wait for the device has the number of its step, its start and its end.
         self.waits: deque[list[int]] = deque(maxlen=64)
 
-        wrap(self.manager, "generate_decode_buckets", self.generate_decode_buckets)
-        wrap(self.manager, "find_prompt_bucket", self.find_prompt_bucket)
-        wrap(self.manager, "find_decode_bucket", self.find_decode_bucket)
+        for name in MANAGER_HOOKS:
+            wrap(self.manager, name, getattr(self, name))
         for name in RUNNER_HOOKS:
             wrap(runner, name, getattr(self, name.lstrip("_")))
 
@@ -333,19 +337,20 @@ class Probe:
             # Each host may keep the model under another path.
             state = encode([own, settings | {"model_config.model": None}])
             self.answer = Group().agree(state, self.ask)
+        link, self.asked = self.asked, None
         if "buckets" in self.answer:
             install(self.manager, self.answer["buckets"])
-        if self.link is not None and not repeated:
-            link, self.link = self.link, None
+        if link is not None:
             link.ask({"installed": read_lists(self.manager), "cause": self.answer.get("cause", "")})
             link.socket.setblocking(False)
+            atexit.register(link.finish)
             self.link = link
 
     def ask(self) -> Answer:
         with harmless():
             link = Link()
             answer = cast(Answer, json.loads(link.ask({"hello": self.hello})))
-            self.link = link
+            self.asked = link
             return answer
         return {}
 

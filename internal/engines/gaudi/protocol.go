@@ -88,23 +88,26 @@ type warmed struct {
 const (
 	// maxMessageBytes allows for an own list of some 400,000 buckets.
 	maxMessageBytes = 8 << 20
-	// gatherTime lets steps gather in the socket. To wake us for each would cost the engine more than
-	// all the rest of the probe. The socket holds a few hundred, and the probe keeps any more.
-	gatherTime = 10 * time.Millisecond
+	// gatherTime lets steps gather in the socket, since to wake for each would cost more than to read
+	// it. The socket holds a few hundred, and the probe keeps any more.
+	gatherTime = 100 * time.Millisecond
 )
 
 // conversation is our side of one connection.
 type conversation struct {
-	host    engines.Host
-	replies *json.Encoder
-	replica engines.Replica // nil until Hello
-	steps   stepReader
+	connection io.Reader
+	host       engines.Host
+	replies    *json.Encoder
+	replica    engines.Replica // nil until Hello
+	steps      stepReader
+	// stepping means that the start is over, so the probe waits for no reply.
+	stepping bool
 }
 
 // converse returns when the probe has closed the connection, or has broken the protocol.
 func converse(connection io.ReadWriter, host engines.Host) {
-	c := conversation{host: host, replies: json.NewEncoder(connection)}
-	lines := bufio.NewScanner(pausingReader{connection})
+	c := &conversation{connection: connection, host: host, replies: json.NewEncoder(connection)}
+	lines := bufio.NewScanner(c)
 	lines.Buffer(make([]byte, 256<<10), maxMessageBytes)
 	lines.Split(wholeLines)
 	var err error
@@ -126,12 +129,12 @@ func wholeLines(data []byte, _ bool) (advance int, line []byte, err error) {
 	return bufio.ScanLines(data, false)
 }
 
-// pausingReader waits for [gatherTime] before each read.
-type pausingReader struct{ io.Reader }
-
-func (r pausingReader) Read(buffer []byte) (int, error) {
-	time.Sleep(gatherTime)
-	return r.Reader.Read(buffer)
+// Read reads from the probe, after a pause if it is only reporting steps.
+func (c *conversation) Read(buffer []byte) (int, error) {
+	if c.stepping {
+		time.Sleep(gatherTime)
+	}
+	return c.connection.Read(buffer)
 }
 
 func (c *conversation) take(line []byte) error {
@@ -163,6 +166,7 @@ func (c *conversation) take(line []byte) error {
 			}
 		}
 	case m.Step != nil:
+		c.stepping = true
 		return c.steps.read(*m.Step)
 	}
 	return nil
