@@ -24,7 +24,10 @@ import (
 
 // BenchmarkReadyEarly measures on xla how soon four starts are ready: the default set and a plan, each
 // at cover and at all. An early start serves Azure's conversation trace until the rest is warm, and its
-// latency is set beside that of the same requests on the warm default set. It takes some ten minutes.
+// latency is set beside that of the same requests on the warm default set.
+//
+// It replays in real time for twice as long as the default set takes to warm, so it needs an idle
+// machine. With -v, each start is logged as it goes.
 func BenchmarkReadyEarly(b *testing.B) {
 	plugin := os.Getenv("BUCKETWARM_PJRT_PLUGIN")
 	if plugin == "" {
@@ -83,11 +86,14 @@ func startOnXLA(b *testing.B, plugin string, readyAt warmup.ReadyAt, environ ...
 	case err := <-failed:
 		b.Fatal(err)
 	}
-	return &timedStart{running: r, ready: time.Since(began)}
+	ready := time.Since(began)
+	b.Logf("%d buckets, ready at %s after %v", len(r.Status().Buckets), readyAt, ready)
+	return &timedStart{running: r, ready: ready}
 }
 
 func (s *timedStart) stop(b *testing.B) {
 	s.atEnd = s.runtime.Load().Status()
+	b.Logf("all were warm after %.1f s", s.atEnd.WarmupSeconds)
 	s.shutdown()
 	if err := s.wait(); err != nil {
 		b.Fatal(err)
