@@ -79,7 +79,16 @@ func (s Shape) Fits(bucket Shape) bool {
 
 // Compare orders shapes by phase, batch, query and blocks.
 func (s Shape) Compare(t Shape) int {
-	return cmp.Or(cmp.Compare(s.Phase, t.Phase), s.Batch-t.Batch, s.Query-t.Query, s.Blocks-t.Blocks)
+	// This is the inner loop of every sort, and cmp.Or would work out all four differences each time.
+	switch {
+	case s.Phase != t.Phase:
+		return cmp.Compare(s.Phase, t.Phase)
+	case s.Batch != t.Batch:
+		return s.Batch - t.Batch
+	case s.Query != t.Query:
+		return s.Query - t.Query
+	}
+	return s.Blocks - t.Blocks
 }
 
 // Validate says which dimension, if any, no forward pass could have.

@@ -25,4 +25,8 @@ func (u Usage) Steps() int64 {
 }
 
 // Shapes lists the shapes of u in [Shape.Compare] order.
-func (u Usage) Shapes() []Shape { return slices.SortedFunc(maps.Keys(u), Shape.Compare) }
+func (u Usage) Shapes() []Shape {
+	shapes := slices.AppendSeq(make([]Shape, 0, len(u)), maps.Keys(u))
+	slices.SortFunc(shapes, Shape.Compare)
+	return shapes
+}
