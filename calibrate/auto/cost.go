@@ -1,9 +1,8 @@
 package auto
 
 import (
-	"math"
-
 	"github.com/bucketwarm/bucketwarm/bucketing"
+	"github.com/bucketwarm/bucketwarm/calibrate/costfit"
 )
 
 // costTolerance is how far a measured bucket may be from what the last cost says of it. It is about
@@ -19,16 +18,8 @@ func steadyCost(last, fitted *bucketing.CostModel) *bucketing.CostModel {
 	if last == nil || len(last.Measured) == 0 || len(fitted.Measured) == 0 || last.BlockSize != fitted.BlockSize {
 		return fitted
 	}
-	var ratios []float64
-	for _, measured := range fitted.Measured {
-		ratios = append(ratios, measured.Millis/last.StepMillis(measured.Bucket))
-	}
-	// A host that is slower in every bucket alike changes no plan, so only the spread counts.
-	level := median(ratios)
-	for _, ratio := range ratios {
-		if math.Abs(ratio/level-1) > costTolerance {
-			return fitted
-		}
+	if costfit.Misfit(last, fitted) > costTolerance {
+		return fitted
 	}
 	kept := *last
 	kept.Compile = fitted.Compile

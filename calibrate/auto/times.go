@@ -57,13 +57,8 @@ func relativeSpeed(recent, older bucketing.Times) float64 {
 	if len(ratios) == 0 {
 		return 1
 	}
-	return median(ratios)
-}
-
-// median sorts values, of which there must be some, and returns the middle one.
-func median(values []float64) float64 {
-	slices.Sort(values)
-	return values[len(values)/2]
+	slices.Sort(ratios)
+	return ratios[len(ratios)/2]
 }
 
 // sameKernels reports whether a bucket does the same work under both limits.

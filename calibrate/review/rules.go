@@ -53,6 +53,11 @@ func (s Settings) resolveRules(subject *Subject, peer Inputs) error {
 	if err := subject.admitDefaultLimits(origin.Limits, rules); err != nil {
 		return err
 	}
+	if origin.Limits.MaxPrefillBatch == 0 && rules.Limits().MaxPrefillBatch == 1 {
+		if err := subject.admitSinglePrompts(); err != nil {
+			return err
+		}
+	}
 	subject.use(rules, origin, s.Env)
 	return nil
 }
@@ -154,6 +159,18 @@ func (s *Subject) admitDefaultLimits(given bucketing.Limits, rules bucketing.Rul
 		return fmt.Errorf("%s has no origin: %w", s.usageName(), &bucketing.MissingLimitsError{Names: names})
 	default:
 		s.Notes = append(s.Notes, fmt.Sprintf("using the defaults of %s for %s", rules.Engine(), strings.Join(flags, ", ")))
+	}
+	return nil
+}
+
+// admitSinglePrompts asks for max_prefill_batch if the usage shows that it is not the 1 that was
+// assumed. Those prefills would otherwise count as outside the limits, and get no bucket.
+func (s *Subject) admitSinglePrompts() error {
+	for shape := range s.Recording.Usage {
+		if shape.Phase == bucketing.Prefill && shape.Batch > 1 {
+			missing := &bucketing.MissingLimitsError{Names: []string{"max_prefill_batch"}}
+			return fmt.Errorf("%s has prefills of several prompts: %w", s.usageName(), missing)
+		}
 	}
 	return nil
 }

@@ -16,7 +16,8 @@ func (j judged) answer(fresh plan.Result) *answer {
 	replan := j.withShortNames(remedy.Command)
 	if j.FilePath == "" {
 		remedy.Advice = "Plan a safe one from the traffic of this engine, whose address is URL:"
-		replan = "bucketwarm merge URL/usage -o live.usage.csv\nbucketwarm plan live.usage.csv -o safe.yaml"
+		replan = "# With --auto, restart the engine. Otherwise:\n" +
+			"bucketwarm merge URL/usage -o live.usage.csv\nbucketwarm plan live.usage.csv -o safe.yaml"
 	}
 	if !v.Safe {
 		a := &answer{Tone: bad, Headline: "Unsafe", Advice: remedy.Advice, Command: replan}
