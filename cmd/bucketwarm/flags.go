@@ -1,8 +1,6 @@
 package main
 
 import (
-	"errors"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -72,77 +70,3 @@ func offerChoices(cmd *cobra.Command, flag string, choices ...string) {
 
 // flagName is the flag for a key in a file.
 func flagName(key string) string { return strings.ReplaceAll(key, "_", "-") }
-
-// engineName is a flag for an engine. A misspelt one would otherwise be written to files.
-type engineName string
-
-func (e *engineName) String() string { return string(*e) }
-func (*engineName) Type() string     { return "NAME" }
-
-func (e *engineName) Set(text string) error {
-	if _, err := known.Find(text); err != nil && text != "" {
-		return err
-	}
-	*e = engineName(text)
-	return nil
-}
-
-// count is a flag for a whole number that is not negative. It is always decimal, where the flag
-// package's own integers read 010 as 8.
-type count int
-
-func (c *count) String() string { return strconv.Itoa(int(*c)) }
-func (*count) Type() string     { return "N" }
-
-func (c *count) Set(text string) error {
-	n, err := strconv.ParseUint(text, 10, 31)
-	if err != nil {
-		return errors.New("want a whole number, 0 or more")
-	}
-	*c = count(n)
-	return nil
-}
-
-var errZeroBudget = errors.New("no set fits a budget of 0: give a larger one, or leave the flag out")
-
-// graphBudget is a [count] that refuses 0, which the planner would take for no budget.
-type graphBudget count
-
-func (g *graphBudget) String() string { return (*count)(g).String() }
-func (*graphBudget) Type() string     { return "N" }
-
-func (g *graphBudget) Set(text string) error {
-	err := (*count)(g).Set(text)
-	if err == nil && *g == 0 {
-		return errZeroBudget
-	}
-	return err
-}
-
-// slowdown is a flag for the bound of [bucketing.Criteria].
-type slowdown float64
-
-func (s *slowdown) String() string { return strconv.FormatFloat(float64(*s), 'g', -1, 64) }
-func (*slowdown) Type() string     { return "TIMES" }
-
-func (s *slowdown) Set(text string) error {
-	times, err := strconv.ParseFloat(text, 64)
-	if err != nil || !(times >= 1) {
-		return errors.New("want a number, 1 or more")
-	}
-	// A file and JSON can hold only finite numbers.
-	*s = slowdown(min(times, 1e9))
-	return nil
-}
-
-// preference is a flag for a [plan.Preference].
-type preference plan.Preference
-
-func (p *preference) String() string { return string(*p) }
-func (*preference) Type() string     { return "GOAL" }
-
-func (p *preference) Set(text string) error {
-	parsed, err := plan.ParsePreference(text)
-	*p = preference(parsed)
-	return err
-}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"os"
 	"strings"
@@ -12,6 +13,8 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
+
+	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
 )
 
 // addJSONFlag offers the choice that [printResult] makes.
@@ -30,6 +33,26 @@ func printResult[T any](cmd *cobra.Command, result T, text func(w io.Writer)) er
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	text(table)
 	return table.Flush()
+}
+
+// addForceFlag binds --force, which every command that writes a file passes to its guard.
+func addForceFlag(cmd *cobra.Command, force *bool) {
+	cmd.Flags().BoolVar(force, "force", false,
+		"replace the output even if it holds a recording, was written by a person or is of another kind")
+}
+
+// checkOutput refuses, whatever --force says, standard output and the command's own inputs.
+func checkOutput(cmd *cobra.Command, path string) error {
+	if path == "-" {
+		return fmt.Errorf("%s prints its result on standard output: name a file in place of -", cmd.Name())
+	}
+	for _, name := range []string{"trace", "buckets", "cost"} {
+		input, _ := cmd.Flags().GetString(name) // empty if the command has no such flag
+		if input != "" && atomicfile.SamePath(input, path) {
+			return fmt.Errorf("%s is the input of --%s: write to another file", path, name)
+		}
+	}
+	return atomicfile.CheckWritable(path)
 }
 
 // newLogger logs to standard error: for people on a terminal, and as JSON lines elsewhere.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -164,27 +163,4 @@ func (o *placeOptions) describe(w io.Writer, result placeResult) {
 	for _, path := range result.Plans {
 		fmt.Fprintln(w, "Wrote", path)
 	}
-}
-
-// amount is a [byteSize] that is kept as a float, for arithmetic.
-type amount float64
-
-func (*amount) Type() string { return "SIZE" }
-
-func (a *amount) String() string {
-	gibibytes := float64(*a) / (1 << 30)
-	switch {
-	case gibibytes == 0:
-		return "0"
-	case gibibytes == math.Trunc(gibibytes):
-		return fmt.Sprintf("%gGiB", gibibytes)
-	}
-	return fmt.Sprintf("%gGB", float64(*a)/1e9)
-}
-
-func (a *amount) Set(text string) error {
-	var size byteSize
-	err := size.Set(text)
-	*a = amount(size)
-	return err
 }

@@ -6,13 +6,10 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/bucketwarm/bucketwarm/internal/files/atomicfile"
-	"github.com/bucketwarm/bucketwarm/internal/files/table"
 	"github.com/bucketwarm/bucketwarm/internal/traffic/results"
 )
 
@@ -61,20 +58,6 @@ func (o *resultOptions) prepare(cmd *cobra.Command) error {
 		return err
 	}
 	return o.output.Check()
-}
-
-// checkOutput refuses, whatever --force says, standard output and the command's own inputs.
-func checkOutput(cmd *cobra.Command, path string) error {
-	if path == "-" {
-		return fmt.Errorf("%s prints its result on standard output: name a file in place of -", cmd.Name())
-	}
-	for _, name := range []string{"trace", "buckets", "cost"} {
-		input, _ := cmd.Flags().GetString(name) // empty if the command has no such flag
-		if input != "" && atomicfile.SamePath(input, path) {
-			return fmt.Errorf("%s is the input of --%s: write to another file", path, name)
-		}
-	}
-	return atomicfile.CheckWritable(path)
 }
 
 // finish saves run with its records, and prints it without them, even if it could not be saved.
@@ -150,23 +133,4 @@ func describeLatencies(w io.Writer, summary results.Summary) {
 		}
 	}
 	fmt.Fprintln(w)
-}
-
-// sloFlag adds bounds like ttft:500 to an SLO.
-type sloFlag results.SLO
-
-func (*sloFlag) String() string { return "" }
-func (*sloFlag) Type() string   { return "BOUNDS" }
-
-func (s *sloFlag) Set(text string) error {
-	bounds := map[string]*time.Duration{"ttft": &s.TTFT, "tpot": &s.TPOT, "e2el": &s.E2EL}
-	for pair := range strings.FieldsSeq(strings.ReplaceAll(text, ",", " ")) {
-		name, value, _ := strings.Cut(strings.ToLower(pair), ":")
-		millis, err := table.ParseFloat(value)
-		if bounds[name] == nil || err != nil || millis < 1e-3 || millis > 1e12 {
-			return errors.New("want ttft, tpot or e2el, a colon, and milliseconds above 0")
-		}
-		*bounds[name] = time.Duration(millis * float64(time.Millisecond))
-	}
-	return nil
 }

@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"math"
 	"net"
 	"os"
 	"os/signal"
@@ -140,19 +138,4 @@ func (*readyAt) Type() string     { return "WHEN" }
 func (r *readyAt) Set(text string) error {
 	*r = readyAt(text)
 	return warmup.ReadyAt(text).Validate()
-}
-
-// byteSize is a flag for an amount of memory.
-type byteSize int64
-
-func (b *byteSize) String() string { return strconv.FormatInt(int64(*b), 10) }
-func (*byteSize) Type() string     { return "SIZE" }
-
-func (b *byteSize) Set(text string) error {
-	n, err := humanize.ParseBytes(text)
-	if err != nil || n > math.MaxInt64 || strings.Contains(text, ",") { // 1,5GB would be read as 15GB
-		return errors.New("want bytes, or a size like 512MiB or 1.5GB")
-	}
-	*b = byteSize(n)
-	return nil
 }

@@ -2,9 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
-	"strconv"
-	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -72,28 +69,4 @@ func addSchedulerFlags(cmd *cobra.Command, policy *scheduler.Policy, prefixCachi
 	offerChoices(cmd, "policy", string(scheduler.Chunked), string(scheduler.Greedy), string(scheduler.PrefillFirst))
 	cmd.Flags().BoolVar(prefixCaching, "enable-prefix-caching", true,
 		"reuse the blocks of prefixes that the trace says are shared")
-}
-
-// seconds is a flag for a length of time: a number of seconds, or a number with a unit.
-type seconds time.Duration
-
-func (*seconds) Type() string { return "TIME" }
-
-func (s *seconds) String() string {
-	if *s == 0 {
-		return "0"
-	}
-	return time.Duration(*s).String()
-}
-
-func (s *seconds) Set(text string) error {
-	if _, err := strconv.ParseFloat(text, 64); err == nil {
-		text += "s"
-	}
-	d, err := time.ParseDuration(text)
-	if err != nil || d < 0 {
-		return errors.New("want seconds, or a time like 500ms or 5m")
-	}
-	*s = seconds(d)
-	return nil
 }
