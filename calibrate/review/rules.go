@@ -167,7 +167,7 @@ func (s *Subject) admitDefaultLimits(given bucketing.Limits, rules bucketing.Rul
 // assumed. Those prefills would otherwise count as outside the limits, and get no bucket.
 func (s *Subject) admitSinglePrompts() error {
 	for shape := range s.Recording.Usage {
-		if shape.Phase == bucketing.Prefill && shape.Batch > 1 {
+		if shape.Phase == bucketing.Prefill && shape.Batch > 1 && shape.Blocks == 0 {
 			missing := &bucketing.MissingLimitsError{Names: []string{"max_prefill_batch"}}
 			return fmt.Errorf("%s has prefills of several prompts: %w", s.usageName(), missing)
 		}

@@ -23,11 +23,10 @@ import (
 )
 
 // BenchmarkReadyEarly measures on xla how soon four starts are ready: the default set and a plan, each
-// at cover and at all. An early start serves Azure's conversation trace until the rest is warm, and its
-// latency is set beside that of the same requests on the warm default set.
+// at cover and at all. The plan's early start serves Azure's conversation trace until the rest is warm,
+// and its latency is set beside that of the same requests on the warm default set.
 //
-// It replays in real time for twice as long as the default set takes to warm, so it needs an idle
-// machine. With -v, each start is logged as it goes.
+// It replays in real time, so it needs an idle machine. With -v, each start is logged as it goes.
 func BenchmarkReadyEarly(b *testing.B) {
 	plugin := os.Getenv("BUCKETWARM_PJRT_PLUGIN")
 	if plugin == "" {
@@ -35,16 +34,16 @@ func BenchmarkReadyEarly(b *testing.B) {
 	}
 	requests := must(workload.New(workload.Spec{
 		Trace:       sharedtest.Path(b, "traces", "azure", "AzureLLMInferenceTrace_conv.csv"),
+		Requests:    400,
 		MaxModelLen: builtin.DefaultLimits().MaxModelLen,
 	}).Load())
 
 	for b.Loop() {
 		defaultEarly := startOnXLA(b, plugin, warmup.ReadyAtCover)
-		whileDefaultWarms := defaultEarly.replayUntilWarm(b, requests)
 		defaultEarly.stop(b)
 
 		defaultWhole := startOnXLA(b, plugin, warmup.ReadyAtAll)
-		whenWarm := defaultWhole.replay(b, requests[:len(whileDefaultWarms)], func() bool { return true })
+		whenWarm := defaultWhole.replay(b, requests, func() bool { return true })
 		planned := "VLLM_HPU_BUCKET_CFG=" + defaultWhole.savePlan(b)
 		defaultWhole.stop(b)
 
@@ -52,14 +51,13 @@ func BenchmarkReadyEarly(b *testing.B) {
 		planWhole.stop(b)
 
 		planEarly := startOnXLA(b, plugin, warmup.ReadyAtCover, planned)
-		whilePlanWarms := planEarly.replayUntilWarm(b, requests[:len(whenWarm)])
+		whilePlanWarms := planEarly.replayUntilWarm(b, requests)
 		planEarly.stop(b)
 
 		defaultWhole.report(b, "default-all", defaultWhole)
-		defaultEarly.report(b, "default-cover", defaultWhole)
 		planWhole.report(b, "plan-all", defaultWhole)
 		planEarly.report(b, "plan-cover", defaultWhole)
-		reportLatency(b, "default-cover", whileDefaultWarms, whenWarm)
+		b.ReportMetric(defaultEarly.ready.Seconds(), "default-cover:ready-s")
 		reportLatency(b, "plan-cover", whilePlanWarms, whenWarm)
 	}
 }
@@ -93,7 +91,6 @@ func startOnXLA(b *testing.B, plugin string, readyAt warmup.ReadyAt, environ ...
 
 func (s *timedStart) stop(b *testing.B) {
 	s.atEnd = s.runtime.Load().Status()
-	b.Logf("all were warm after %.1f s", s.atEnd.WarmupSeconds)
 	s.shutdown()
 	if err := s.wait(); err != nil {
 		b.Fatal(err)
