@@ -81,9 +81,16 @@ func (g *plane) placeable(l layout) bool {
 
 // choices returns the layouts of an archive that beat all smaller ones.
 func (g *plane) choices(found archive) []choice {
-	var choices []choice
+	var layouts []scoredLayout
 	for _, class := range slices.Sorted(maps.Keys(found)) {
-		l, sc := g.tighten(found[class].layout)
+		layouts = append(layouts, found[class])
+	}
+	var choices []choice
+	for _, each := range improving(layouts, func(each scoredLayout) float64 { return each.score.value }) {
+		l, sc := each.layout, each.score
+		if len(l) <= maxTightened {
+			l, sc = g.tighten(l)
+		}
 		choices = append(choices, choice{g.setOf(l), sc.size, sc.value})
 	}
 	return improving(choices, func(c choice) float64 { return c.value })

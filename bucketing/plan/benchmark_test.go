@@ -59,6 +59,16 @@ func BenchmarkPlanUnmeasured(b *testing.B) {
 	}
 }
 
+// BenchmarkPlanBudget follows the curve much further than a default plan does.
+func BenchmarkPlanBudget(b *testing.B) {
+	limits := gaudiLimits(256, 8192, 131072, 8000)
+	rules, usage := newRules(b, gaudi.Name, limits), chatUsage(limits, 10_000)
+	options := plan.Options{Criteria: by(bucketing.UnmeasuredCost(limits.BlockSize)), MaxGraphs: 200}
+	for b.Loop() {
+		mustPlan(b, rules, usage, options)
+	}
+}
+
 func BenchmarkPlanPublicTraces(b *testing.B) {
 	for _, w := range workloads {
 		rules, usage := newRules(b, gaudi.Name, w.limits), sharedUsage(b, w.name)

@@ -29,7 +29,7 @@ func (p *problem) borrow(set bucketing.Set) (bucketing.Set, error) {
 			next = p.closeHole(set, assessment, holes[0])
 		}
 		if slices.Equal(next, set) {
-			return nil, noSafeSet(assessment)
+			return nil, p.noSafeSet(assessment)
 		}
 		set = next
 	}

@@ -31,9 +31,8 @@ func CompleteFor(
 	if err != nil {
 		return Completion{}, err
 	}
-	if len(buckets.Without(rules.Default())) > maxGiven {
-		return Completion{}, fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm",
-			len(buckets), maxGiven)
+	if err := checkGiven(buckets.Without(rules.Default())); err != nil {
+		return Completion{}, err
 	}
 	loaded, problems := rules.Load(buckets)
 	set, err := p.complete(loaded)
@@ -48,6 +47,20 @@ func CompleteFor(
 	}
 	completion.Skipped = explainSkipped(rules, buckets.Without(set), problems, set)
 	return completion, nil
+}
+
+// checkGiven refuses buckets that would take minutes even to assess.
+func checkGiven(given bucketing.Set) error {
+	if len(given) > maxGiven {
+		return fmt.Errorf("%d buckets are over the limit of %d, and would take hours to warm", len(given), maxGiven)
+	}
+	for _, phase := range []bucketing.Phase{bucketing.Prefill, bucketing.Decode} {
+		cuts := bucketing.CutsOf(given.Phase(phase))
+		if err := checkCells(phase, len(cuts.Batch)*len(cuts.Query), len(cuts.Blocks)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // explainSkipped says why each of skipped is not in set. problems are those of loading the given buckets.
@@ -100,12 +113,14 @@ func (p *problem) complete(loaded bucketing.Set) (bucketing.Set, error) {
 	for _, bucket := range kept {
 		around.usage[bucket] = 1
 	}
+	parts, err := partsOf(&around)
+	if err != nil {
+		return nil, err
+	}
 	o := newObjective(newDemand(&around, asRecorded, anyShape))
-	if parts := partsOf(&around); parts != nil {
-		if curve := survey(parts, o, highestPrice, 0); len(curve) > 0 {
-			if set, safe := p.trim(withOtherKinds(curve[0].buckets(), kept)); safe {
-				return set, nil
-			}
+	if curve := surveyParts(parts, o, highestPrice, 0); parts != nil && len(curve) > 0 {
+		if set, safe := p.trim(withOtherKinds(curve[0].buckets(), kept)); safe {
+			return set, nil
 		}
 	}
 
@@ -161,6 +176,11 @@ func (p *problem) warmable(loaded bucketing.Set) bucketing.Set {
 }
 
 // noSafeSet is the error for a search that got no further than this assessment.
-func noSafeSet(best bucketing.Assessment) error {
-	return fmt.Errorf("%w: in the best that was found, %s", ErrNoSafeSet, strings.Join(best.Failures, ", and "))
+func (p *problem) noSafeSet(best bucketing.Assessment) error {
+	advice := "leave the engine on its default set"
+	if p.options.Criteria.MaxSlowdown < bucketing.DefaultMaxSlowdown {
+		advice = "allow more slowdown, since closing the holes of the default set can take a wider bucket"
+	}
+	failures := strings.Join(best.Failures, ", and ")
+	return fmt.Errorf("%w: in the best that was found, %s; %s", ErrNoSafeSet, failures, advice)
 }

@@ -28,9 +28,12 @@ var outlooks = [...]outlook{
 // The demand.
 const (
 	// A cost that is only plausible gets familyLeniency times each tolerance, and familyTolerance on top.
-	// Such costs are extremes, and a real device lies between them.
+	// Such costs are extremes, and most real devices lie between them.
 	familyLeniency  = 2
-	familyTolerance = 0.015
+	familyTolerance = 0.02
+	// familyMargin is the share of the allowed slowdown that a plan leaves unused on such a cost. Four
+	// devices are only a sample, and a plan right at their bound breaks it on one that lies just outside.
+	familyMargin = 0.08
 	// drift is how much batches and lengths vary from one hour to the next, on a log scale. It keeps a
 	// plan from fitting the accidents of one recording.
 	drift = 0.2
@@ -110,10 +113,12 @@ const (
 	replayGrowth = 1.1
 )
 
-// Bounds on the work. None binds on usual limits.
+// Bounds on the work.
 const (
 	// A run of annealing on more than usualBuckets is shortened in proportion, as each move takes longer.
 	usualBuckets = 24
+	// maxTightened is the largest layout whose buckets are lowered one by one, which takes quadratic time.
+	maxTightened = 64
 	// coversPerCount bounds the partial covers that are kept for each number of buckets. More seldom
 	// exist, and then hardly differ.
 	coversPerCount = 8

@@ -115,8 +115,8 @@ type figure struct {
 	otherLoads float64
 }
 
-// judge plans for each deployment, and logs a row for it. It returns the geometric mean of how many times
-// fewer graphs the plans have, and the worst of each other figure.
+// judge plans for each deployment, and logs a row for it. It returns the worst of each figure, except for
+// fewer, which is the geometric mean. meanPct is the geometric mean of the changes in mean latency.
 func judge(t *testing.T, all []*deployment, options func(*deployment) plan.Options) (summary figure, meanPct float64) {
 	var table strings.Builder
 	summary = figure{fewer: 1, mean: -100, p99: -100, otherLoads: -100}
@@ -153,22 +153,33 @@ func judge(t *testing.T, all []*deployment, options func(*deployment) plan.Optio
 	return summary, meanPct
 }
 
+// The bounds here are what the planner does today, with a little room, so that it cannot get worse unnoticed.
 func TestFiguresPublicTraces(t *testing.T) {
 	slow(t)
+	const bound = bucketing.DefaultMaxSlowdown + 1e-9
 	all := deployments(t)
 	t.Run("no times", func(t *testing.T) {
-		judge(t, all, func(*deployment) plan.Options {
-			return plan.Options{Criteria: bucketing.Criteria{Cost: bucketing.UnmeasuredCost(128)}}
+		got, _ := judge(t, all, func(*deployment) plan.Options {
+			return plan.Options{Criteria: by(bucketing.UnmeasuredCost(128))}
 		})
+		if got.fewer < 2.6 || got.slowdown > bound || got.mean > 4 || got.p99 > 5 {
+			t.Errorf("got %+v", got)
+		}
 	})
 	t.Run("true cost", func(t *testing.T) {
-		judge(t, all, func(d *deployment) plan.Options {
-			return plan.Options{Criteria: bucketing.Criteria{Cost: d.cost}}
-		})
+		got, _ := judge(t, all, func(d *deployment) plan.Options { return plan.Options{Criteria: by(d.cost)} })
+		if got.fewer < 4.2 || got.slowdown > bound || got.mean > 4 || got.p99 > 5 || got.otherLoads > 5 {
+			t.Errorf("got %+v", got)
+		}
 	})
 	t.Run("prefer latency", func(t *testing.T) {
 		onReference := slices.DeleteFunc(slices.Clone(all), func(d *deployment) bool { return d.device != "reference" })
-		judge(t, onReference, func(*deployment) plan.Options { return plan.Options{Prefer: plan.PreferLatency} })
+		got, meanPct := judge(t, onReference, func(*deployment) plan.Options {
+			return plan.Options{Prefer: plan.PreferLatency}
+		})
+		if got.fewer < 2 || meanPct > -20 {
+			t.Errorf("got %+v, and %+.1f%% latency", got, meanPct)
+		}
 	})
 }
 

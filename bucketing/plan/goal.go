@@ -7,7 +7,7 @@ import (
 )
 
 // noSlower reports whether a candidate is forecast to be no slower than the engine's own list. That list
-// itself always is, even with a few buckets added to close its holes.
+// itself always counts, even with its holes closed.
 func (s *search) noSlower(c *candidate) bool { return c == s.ownList || c.forecast.shortfall() == 0 }
 
 // smallestWith returns the smallest candidate that passes a test, or nil.
@@ -20,22 +20,22 @@ func (s *search) smallestWith(passes func(*candidate) bool) *candidate {
 	})
 }
 
-// fewestNoSlower returns the smallest set that is no slower than the own list, or nil if none fits.
-func (s *search) fewestNoSlower() *candidate {
+// seekFewest looks for the smallest set that is no slower than the own list.
+func (s *search) seekFewest() {
 	o := newObjective(s.demand)
-	return s.descend(s.noSlower, func(miss *candidate) *objective {
+	s.descend(s.noSlower, func(miss *candidate) *objective {
 		o = o.stressing(miss.forecast)
 		return o
 	})
 }
 
-// descend returns the smallest candidate that passes a test, or nil. It starts from the nearest miss. Each
-// round makes a new curve around that, by the objective that aim gives for it, and bisects the curve for
-// the next miss.
-func (s *search) descend(passes func(*candidate) bool, aim func(miss *candidate) *objective) *candidate {
+// descend looks for the smallest candidate that passes a test. It starts from the nearest miss. Each round
+// makes a new curve around that, by the objective that aim gives for it, and bisects the curve for the next
+// miss.
+func (s *search) descend(passes func(*candidate) bool, aim func(miss *candidate) *objective) {
 	miss := s.nearestMiss(passes)
 	if miss == nil {
-		return s.smallestWith(passes)
+		return
 	}
 	price := s.priceAt(miss.size)
 	for range refineRounds {
@@ -53,14 +53,13 @@ func (s *search) descend(passes func(*candidate) bool, aim func(miss *candidate)
 		if first == 0 && miss.size <= s.candidates[0].size {
 			break // no safe set is smaller
 		}
+		next := slope(curve, last, price)
 		if first == len(curve) {
 			// The whole curve is too slow, so the next must have more graphs.
-			price = max(lowestPrice, min(slope(curve, last, price), price*priceDecay*priceDecay))
-		} else {
-			price = slope(curve, last, price)
+			next = min(next, price*priceDecay*priceDecay)
 		}
+		price = max(next, lowestPrice)
 	}
-	return s.smallestWith(passes)
 }
 
 // nearestMiss is the largest candidate that fits and is smaller than all that pass a test, or nil.
@@ -94,30 +93,24 @@ func (s *search) knee(fewest *candidate) *candidate {
 // fastest returns the smallest set that is as fast as any that fits. It is no slower than the own list if
 // any is, and otherwise the one that comes closest.
 func (s *search) fastest() *candidate {
-	rating := func(c *candidate) float64 { return c.value + c.forecast.shortfall() }
-	eligible := func(*candidate) bool { return true }
-	if s.smallestWith(s.noSlower) != nil {
-		eligible = s.noSlower
+	demanding := s.smallestWith(s.noSlower) != nil
+	rating := func(c *candidate) float64 {
+		if demanding && !s.noSlower(c) {
+			return unlimited
+		}
+		return c.value + c.forecast.shortfall()
 	}
-	best := func() *candidate {
-		return s.best(func(c *candidate) float64 {
-			if !eligible(c) {
-				return unlimited
-			}
-			return rating(c)
-		})
-	}
-	s.polish(best())
-	least := rating(best())
-	return s.smallestWith(func(c *candidate) bool { return eligible(c) && rating(c) <= least+negligible })
+	s.polish(s.best(rating))
+	least := rating(s.best(rating))
+	return s.smallestWith(func(c *candidate) bool { return rating(c) <= least+negligible })
 }
 
 // fewestForPadding returns the smallest set that pads the usage no more than the options ask.
 func (s *search) fewestForPadding() (*candidate, error) {
 	target := s.problem.options.MaxPaddingPct
 	meets := func(c *candidate) bool { return c.forecast.paddingPct <= target }
-	aim := func(*candidate) *objective { return recordedObjective(s.demand) }
-	if found := s.descend(meets, aim); found != nil {
+	s.descend(meets, func(*candidate) *objective { return recordedObjective(s.demand) })
+	if found := s.smallestWith(meets); found != nil {
 		return found, nil
 	}
 	least := s.best(func(c *candidate) float64 { return c.forecast.paddingPct })

@@ -145,8 +145,8 @@ func (l *list) mayFollow(before int, buckets bucketing.Set) bool {
 		if !own.Missed() && bucketing.HasGraph(p.rules, own.Bucket) && !bucketing.HasGraph(p.rules, bucket) {
 			return false
 		}
-		for _, cost := range p.family {
-			if cost.StepMillis(bucket) > p.options.Criteria.MaxSlowdown*own.Millis(cost) {
+		for member, cost := range p.family {
+			if cost.StepMillis(bucket) > p.bounds[member]*own.Millis(cost) {
 				return false
 			}
 		}

@@ -119,9 +119,13 @@ func TestNoSmallerSetIsSafeAndNoSlower(t *testing.T) {
 			t.Fatal(err)
 		}
 		planned := mustPlan(t, rules, usage, plan.Options{Criteria: by(cost)}).Buckets
-		t.Logf("seed %d: %d of %d graphs", seed, len(planned), len(rules.Default()))
+		lastResort, err := plan.CompleteFor(rules, rules.Default(), usage, by(cost))
+		if err != nil {
+			t.Fatal(err)
+		}
 		prefills, decodes := planned.Phase(bucketing.Prefill), planned.Phase(bucketing.Decode)
-		if !judge.NoSlower(judge.Millis(prefills), judge.Millis(decodes), rounding) {
+		noSlower := judge.NoSlower(judge.Millis(prefills), judge.Millis(decodes), rounding)
+		if !noSlower && !slices.Equal(planned, lastResort.Buckets) {
 			t.Errorf("seed %d: %v is forecast to be slower", seed, planned)
 		}
 

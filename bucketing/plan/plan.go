@@ -17,6 +17,7 @@ func Plan(rules bucketing.Rules, usage bucketing.Usage, options Options) (Result
 	if err := p.checkUsage(); err != nil {
 		return Result{}, err
 	}
+	p.leaveMargin()
 	s, err := newSearch(p)
 	if err != nil {
 		return Result{}, err
@@ -71,8 +72,12 @@ func (s *search) offer() (offer, error) {
 	if s.smallestWith(s.noSlower) == nil {
 		s.surveyTo(lowestPrice)
 	}
+	compiles := bucketing.CompilesMisses(p.rules)
+	if compiles {
+		s.seekFewest()
+	}
 	if s.smallestWith(s.noSlower) == nil {
-		// The search goes on without the own list if that cannot be made safe.
+		// If the own list cannot be made safe, the search goes on without it.
 		if err := s.admitOwnList(); err != nil && !s.fitsAny() {
 			return offer{}, err
 		}
@@ -82,16 +87,13 @@ func (s *search) offer() (offer, error) {
 	}
 
 	var o offer
-	if bucketing.CompilesMisses(p.rules) {
-		o.forStart = s.fewestNoSlower()
-	}
-	if o.forStart != nil {
-		o.forLatency = s.knee(o.forStart)
+	if fewest := s.smallestWith(s.noSlower); compiles && fewest != nil {
+		o.forStart = fewest
+		o.forLatency = s.knee(fewest)
 	} else {
 		// Either graphs are cheap, or the budget leaves no choice.
-		o.forStart = s.fastest()
-		o.forLatency = o.forStart
-		o.wanted = o.forStart
+		fastest := s.fastest()
+		o = offer{forStart: fastest, forLatency: fastest, wanted: fastest}
 	}
 
 	var err error

@@ -119,6 +119,18 @@ func TestCompleteRefusesAHugeSet(t *testing.T) {
 	}
 }
 
+func TestCompleteRefusesTooManyDifferentSizes(t *testing.T) {
+	var scattered []bucketing.Shape
+	for i := range 2000 {
+		scattered = append(scattered, prefill(1, 2+4*i, i))
+	}
+	rules := newRules(t, gaudi.Name, gaudiLimits(8, 8192, 262144, 4000))
+	_, err := plan.CompleteFor(rules, bucketing.NewSet(scattered...), nil, bucketing.Criteria{})
+	if err == nil || !strings.Contains(err.Error(), "too many different sizes") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestOtherRulesAreCompletedFromTheirDefaults(t *testing.T) {
 	inner := newRules(t, "builtin", gaudiLimits(8, 512, 1024, 100))
 	rules := struct{ bucketing.Rules }{inner}
@@ -189,17 +201,18 @@ func TestAWarmupBudgetCountsSecondsAndNotGraphs(t *testing.T) {
 	slow(t)
 	limits := gaudiLimits(64, 2048, 4096, 1000)
 	rules, usage := newRules(t, gaudi.Name, limits), chatUsage(limits, 2000)
-	decodesIn := func(prefillSeconds, decodeSeconds float64) int {
+	// A planner that counted graphs would give the phases the same shares, whichever of them is dear.
+	decodeShare := func(prefillSeconds, decodeSeconds float64) float64 {
 		cost := flat(rules, prefillSeconds, 0)
 		cost.Compile.Decode = flat(rules, decodeSeconds, 0).Compile.Decode
 		set := mustPlan(t, rules, usage, plan.Options{Criteria: by(cost), MaxWarmup: 200 * time.Second}).Buckets
 		if seconds := cost.CompileSeconds(set...); seconds > 200 {
 			t.Errorf("the plan warms in %v s", seconds)
 		}
-		return len(set.Phase(bucketing.Decode))
+		return float64(len(set.Phase(bucketing.Decode))) / float64(len(set))
 	}
-	if cheap, dear := decodesIn(8, 1), decodesIn(1, 8); cheap < 3*dear/2 {
-		t.Errorf("%d decode graphs where they are cheap, and %d where they are dear", cheap, dear)
+	if cheap, dear := decodeShare(8, 1), decodeShare(1, 8); cheap < 1.5*dear {
+		t.Errorf("decodes are %.2f of the graphs where they are cheap, and %.2f where they are dear", cheap, dear)
 	}
 }
 

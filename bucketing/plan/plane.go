@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -58,9 +59,9 @@ type cell struct {
 	time, size, charge float64
 }
 
-// newPlanes returns a plane for each kind of step that needs buckets. It returns nil if some shapes
-// are of no known kind, or a plane would be too large.
-func newPlanes(p *problem, rules GridRules) []part {
+// newPlanes returns a plane for each kind of step that needs buckets. It returns none if some shapes
+// are of no known kind.
+func newPlanes(p *problem, rules GridRules) ([]part, error) {
 	var regions []bucketing.Region
 	for _, region := range p.rules.Admissible() {
 		if region.Phase == bucketing.Decode {
@@ -82,8 +83,8 @@ func newPlanes(p *problem, rules GridRules) []part {
 		}
 		g := &plane{problem: p, kind: kind, rng: rand.New(rand.NewPCG(2, 2))}
 		g.xs, g.ys, g.keyRows = layAxes(p, kind, own)
-		if len(g.xs.sizes)*len(g.ys.sizes) > maxCells {
-			return nil
+		if err := checkCells(own[0].Phase, g.xs.last(), g.ys.last()); err != nil {
+			return nil, err
 		}
 		g.describeBuckets(rules)
 		g.setCeilings(own)
@@ -91,9 +92,18 @@ func newPlanes(p *problem, rules GridRules) []part {
 		placed += len(own)
 	}
 	if placed < len(regions) {
-		return nil
+		return nil, nil
 	}
-	return planes
+	return planes, nil
+}
+
+// checkCells refuses a grid that is too large to work on.
+func checkCells(phase bucketing.Phase, rows, columns int) error {
+	if rows*columns > maxCells {
+		return fmt.Errorf("the %v buckets have too many different sizes, %d by %d; the limit is %d pairs",
+			phase, rows, columns, maxCells)
+	}
+	return nil
 }
 
 func (g *plane) index(x, y int) int { return x*len(g.ys.sizes) + y }
@@ -227,7 +237,7 @@ func (g *plane) boundByOwnList(x, y int) {
 		flags[lacksGraph] = flagMeasure(false)
 	}
 	for member, millis := range p.ownMillis[own.Index] {
-		ceilings[member] = p.options.Criteria.MaxSlowdown * millis
+		ceilings[member] = p.bounds[member] * millis
 	}
 }
 

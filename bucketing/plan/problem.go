@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -20,6 +21,8 @@ type problem struct {
 	ownFootprint footprint
 	// ownMillis has the time of each bucket of the own list, by each cost of the family.
 	ownMillis [][]float64
+	// bounds has the most slowdown that the search allows by each of them.
+	bounds []float64
 	// outliers are the recorded shapes that need a bucket although they are not admissible.
 	outliers []bucketing.Shape
 	// pinned are the buckets that every set must have.
@@ -48,6 +51,7 @@ func newProblem(rules bucketing.Rules, usage bucketing.Usage, options Options) (
 		outliers: bucketing.Outliers(rules, usage),
 		pinned:   bucketing.TraitsOf(rules).Pinned,
 	}
+	p.bounds = slices.Repeat([]float64{options.Criteria.MaxSlowdown}, len(p.family))
 	p.ownFootprint = p.footprint(rules.Default())
 	for _, bucket := range rules.Default() {
 		millis := make([]float64, len(p.family))
@@ -57,6 +61,13 @@ func newProblem(rules bucketing.Rules, usage bucketing.Usage, options Options) (
 		p.ownMillis = append(p.ownMillis, millis)
 	}
 	return p, nil
+}
+
+// leaveMargin tightens the bounds for the costs that are only plausible.
+func (p *problem) leaveMargin() {
+	for member := 1; member < len(p.bounds); member++ {
+		p.bounds[member] = 1 + (p.bounds[member]-1)*(1-familyMargin)
+	}
 }
 
 // assess gives the verdict on a set. Its figures for the usage may be missing.

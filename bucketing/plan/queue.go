@@ -56,7 +56,8 @@ type load struct {
 	batchScale float64
 	// waiting is how many requests wait on a prefill: those that decode, and those in line for one.
 	waiting float64
-	// feedback is how many times over a slower step shows in latency, since it makes batches larger.
+	// feedback is how many times over a slower step shows in latency, since batches and the line for
+	// prefills grow with it. As in any queue, that is one over the share of time that is not utilized.
 	feedback float64
 }
 
@@ -75,7 +76,7 @@ func (q queue) at(rate float64, limits bucketing.Limits) load {
 	return load{
 		batchScale: scale,
 		waiting:    decoding + inLine,
-		feedback:   min(1+rate*q.batchShare/idle, maxFeedback),
+		feedback:   min(1/idle, maxFeedback),
 	}
 }
 

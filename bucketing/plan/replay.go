@@ -35,7 +35,7 @@ func (r *replayer) excess(c *candidate) (float64, error) {
 }
 
 // grow returns the first candidate, from start on up the curve, whose replay is no slower. The last
-// resort is the own list. If that does not fit the budget, it returns the least slow, and says so.
+// resort is the own list. If that cannot be had, it returns the least slow, and says so.
 func (r *replayer) grow(start *candidate) (found *candidate, slower bool, err error) {
 	s := r.search
 	leastExcess := unlimited
@@ -48,10 +48,7 @@ func (r *replayer) grow(start *candidate) (found *candidate, slower bool, err er
 			found, leastExcess = c, excess
 		}
 	}
-	if err := s.admitOwnList(); err != nil {
-		return nil, false, err
-	}
-	if s.fits(s.ownList.footprint) {
+	if err := s.admitOwnList(); err == nil && s.fits(s.ownList.footprint) {
 		return s.ownList, false, nil
 	}
 	return found, true, nil

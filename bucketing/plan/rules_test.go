@@ -1,7 +1,9 @@
 package plan_test
 
 import (
+	"errors"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
@@ -151,6 +153,23 @@ func TestEveryModeGetsASafeAndSmallerSet(t *testing.T) {
 			t.Errorf("%s: %+v against %+v, and %q", name, result.Chosen, result.Own, got.Failures)
 		}
 	}
+}
+
+// The own list has holes, and the wider bucket that closes one makes some other shape a little slower.
+func TestABoundOfOneIsRefusedWithAWayOn(t *testing.T) {
+	limits := gaudiLimits(16, 1024, 2048, 200)
+	rules, err := gaudi.New(limits, bucketing.Defaults{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	usage := steady(limits, 700, 100, 1, 5)
+	criteria := bucketing.Criteria{Cost: bucketing.UnmeasuredCost(128), MaxSlowdown: 1}
+	_, err = plan.Plan(rules, usage, plan.Options{Criteria: criteria})
+	if !errors.Is(err, plan.ErrNoSafeSet) || !strings.Contains(err.Error(), "allow more slowdown") {
+		t.Errorf("got %v", err)
+	}
+	criteria.MaxSlowdown = 1.1
+	mustPlan(t, rules, usage, plan.Options{Criteria: criteria})
 }
 
 // A shared prefix is named once for each sequence, so a decode can name many times the cache.

@@ -40,12 +40,16 @@ type search struct {
 
 // newSearch surveys the space, from the smallest safe set to the largest that the options could want.
 func newSearch(p *problem) (*search, error) {
-	s := &search{problem: p, demand: newDemand(p), parts: partsOf(p), ceiling: p.ownFootprint}
+	parts, err := partsOf(p)
+	if err != nil {
+		return nil, err
+	}
+	s := &search{problem: p, demand: newDemand(p), parts: parts, ceiling: p.ownFootprint}
 	if p.options.MaxPaddingPct > 0 {
 		s.ceiling = footprint{graphs: max(maxPlanned, p.options.MaxGraphs)}
 	}
 	if s.parts != nil {
-		s.survey()
+		s.surveyTo(p.lowestWanted())
 	}
 	if len(s.candidates) == 0 && s.parts != nil && p.options.Align > 0 {
 		return nil, fmt.Errorf("%w runs every shape within %g times its cost on the default set, with query lengths "+
@@ -67,14 +71,12 @@ func newSearch(p *problem) (*search, error) {
 	return s, nil
 }
 
-// survey adds candidates along the curve, as far as the options are likely to want.
-func (s *search) survey() {
-	p := s.problem
+// lowestWanted is the lowest price of a graph that the options are likely to want.
+func (p *problem) lowestWanted() float64 {
 	if p.options.hasBudget() || p.options.MaxPaddingPct > 0 || !bucketing.CompilesMisses(p.rules) {
-		s.surveyTo(lowestPrice)
-	} else {
-		s.surveyTo(kneePrice * priceDecay)
+		return lowestPrice
 	}
+	return kneePrice * priceDecay
 }
 
 // surveyTo adds candidates up to where a graph saves less than lowest, unless that was done before.
@@ -84,7 +86,7 @@ func (s *search) surveyTo(lowest float64) {
 	}
 	s.surveyed = lowest
 	p := s.problem
-	curve := survey(s.parts, newObjective(s.demand), lowest, float64(s.ceiling.graphs))
+	curve := surveyParts(s.parts, newObjective(s.demand), lowest, float64(s.ceiling.graphs))
 
 	// Forecasts take time, so they thin out as sets grow. The last set that fits is always among them.
 	fits := func(i int) bool { return i < len(curve) && s.fits(p.footprint(curve[i].buckets())) }
@@ -97,8 +99,8 @@ func (s *search) surveyTo(lowest float64) {
 	}
 }
 
-// survey combines the surveys of all parts. The curve is empty if a part has no safe choice.
-func survey(parts []part, o *objective, lowest, most float64) []combination {
+// surveyParts combines the surveys of all parts. The curve is empty if a part has no safe choice.
+func surveyParts(parts []part, o *objective, lowest, most float64) []combination {
 	offers := make([][]choice, len(parts))
 	for i, part := range parts {
 		offers[i] = part.survey(o, lowest, most)

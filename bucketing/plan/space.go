@@ -33,14 +33,14 @@ type choice struct {
 	size, value float64
 }
 
-// partsOf divides the space that the rules allow. It returns nil if the planner cannot see into them.
-func partsOf(p *problem) []part {
+// partsOf divides the space that the rules allow. It returns no parts if the planner cannot see into them.
+func partsOf(p *problem) ([]part, error) {
 	if listed, ok := p.rules.(interface{ SizeLists() []bucketing.SizeList }); ok {
 		var parts []part
 		for _, sizes := range listed.SizeLists() {
 			parts = append(parts, newList(p, sizes))
 		}
-		return parts
+		return parts, nil
 	}
 	if grid, ok := p.rules.(GridRules); ok {
 		return newPlanes(p, grid)
@@ -48,7 +48,7 @@ func partsOf(p *problem) []part {
 	if !bucketing.CountsBlocks(p.rules) {
 		return newPlanes(p, presumedGrid{p.rules})
 	}
-	return nil
+	return nil, nil
 }
 
 // presumedGrid takes rules without blocks to run a step in the smallest bucket that holds it, as all
