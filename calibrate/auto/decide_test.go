@@ -1,6 +1,8 @@
 package auto
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -68,7 +70,8 @@ func TestAPlanIsSavedAsAnOrdinaryFileAndThenKept(t *testing.T) {
 	subject, err := review.Settings{}.Open(first.FilePath, "")
 	check(t, err)
 	if verdict := subject.Assess(); !verdict.Safe || !verdict.HasTraffic() || 2*verdict.Graphs > verdict.Default.Graphs {
-		t.Errorf("the saved plan has %d graphs, %d steps and the failures %v", verdict.Graphs, verdict.Steps, verdict.Failures)
+		t.Errorf("the saved plan has %d graphs, %d steps and the failures %v",
+			verdict.Graphs, verdict.Steps, verdict.Failures)
 	}
 
 	d.record(1, 2, chat(), nil)
@@ -123,5 +126,27 @@ func TestTheGainOfARestartIsKnownOnlyFromMeasuredTimes(t *testing.T) {
 	planned := d.start(plan.Options{}).File.Buckets
 	if gain, known := d.RestartGain(d.rules, planned, plan.Options{}); !known || gain > 1e-9 {
 		t.Errorf("against the plan itself, got a gain of %g, known %v", gain, known)
+	}
+}
+
+// BenchmarkDecide times a start on a history of 6 tables and of 60, each with 15,000 shapes.
+func BenchmarkDecide(b *testing.B) {
+	for _, tables := range []int{6, 60} {
+		d := deploy(b, b.TempDir(), productionLimits)
+		rng := rand.New(rand.NewPCG(1, 1))
+		for range tables {
+			usage := bucketing.Usage{}
+			for len(usage) < 15_000 {
+				batch := 1 + rng.IntN(48)
+				usage[decode(batch, batch*(4+rng.IntN(12))+rng.IntN(batch))] += 10
+				usage[prefill(1, 1+rng.IntN(2048), rng.IntN(4))]++
+			}
+			d.record(0, 1, usage, nil)
+		}
+		b.Run(fmt.Sprint(tables, "-tables"), func(b *testing.B) {
+			for b.Loop() {
+				d.Decide(b.Context(), d.rules, plan.Options{})
+			}
+		})
 	}
 }

@@ -14,7 +14,8 @@ import (
 func BenchmarkCommands(b *testing.B) {
 	for _, scale := range []int{1, 10} {
 		dir := b.TempDir()
-		limits := fmt.Sprintf(" --engine vllm-gaudi --max-num-seqs 128 --max-num-batched-tokens 2048 --max-model-len %d --block-size 128 --kv-blocks 3584", 8192*scale)
+		limits := fmt.Sprintf(" --engine vllm-gaudi --max-num-seqs 128 --max-num-batched-tokens 2048"+
+			" --max-model-len %d --block-size 128 --kv-blocks 3584", 8192*scale)
 		traffic := fmt.Sprintf(" --requests %d --seed 7", 18_000*scale)
 		run := func(b *testing.B, line string) {
 			cmd := exec.Command("bucketwarm", strings.Fields(line)...)
