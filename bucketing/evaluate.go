@@ -93,12 +93,6 @@ func (r Route) Millis(cost Cost) float64 {
 	return cost.StepMillis(r.Bucket)
 }
 
-// MissMillis prices a step that has no bucket, as [Route.Millis] does.
-func MissMillis(rules Rules, cost Cost, shape Shape) float64 {
-	bucket, compiles := rules.Fallback(shape)
-	return Route{Bucket: bucket, Index: -1, Eager: !compiles}.Millis(cost)
-}
-
 // UnpaddedMillis prices a step without padding. It leaves out the dimensions that the engine does
 // not bucket, as the price of a bucket does.
 func UnpaddedMillis(rules Rules, cost Cost, shape Shape) float64 {

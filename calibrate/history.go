@@ -8,7 +8,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/bucketwarm/bucketwarm/bucketing/plan"
-	"github.com/bucketwarm/bucketwarm/calibrate/auto"
+	"github.com/bucketwarm/bucketwarm/internal/auto"
 )
 
 // tableLifetime is how long a run records to one table of the history. Traffic fades by the table, so

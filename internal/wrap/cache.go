@@ -4,7 +4,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/bucketwarm/bucketwarm/calibrate/auto"
+	"github.com/bucketwarm/bucketwarm/internal/auto"
 	"github.com/bucketwarm/bucketwarm/internal/engines/cmdline"
 )
 

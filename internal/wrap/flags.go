@@ -12,9 +12,9 @@ import (
 
 	"github.com/bucketwarm/bucketwarm/bucketing"
 	"github.com/bucketwarm/bucketwarm/calibrate"
-	"github.com/bucketwarm/bucketwarm/calibrate/auto"
 	"github.com/bucketwarm/bucketwarm/configfiles"
 	"github.com/bucketwarm/bucketwarm/internal/admin"
+	"github.com/bucketwarm/bucketwarm/internal/auto"
 	"github.com/bucketwarm/bucketwarm/internal/engines"
 	"github.com/bucketwarm/bucketwarm/internal/engines/enginelog"
 )
