@@ -31,7 +31,7 @@ type Decision struct {
 func (h History) Decide(ctx context.Context, rules bucketing.Rules, options plan.Options) Decision {
 	previous, previousPath := h.lastPlan()
 	options.Previous = previous.Buckets
-	decision := h.decide(rules, options, previous.Criteria.Cost)
+	decision := h.decide(rules, options, previous)
 	if decision.OwnList {
 		return decision
 	}
@@ -50,15 +50,14 @@ func (h History) Decide(ctx context.Context, rules bucketing.Rules, options plan
 	return decision
 }
 
-// decide is [History.Decide] without reading or writing a plan. lastCost is the cost that the last
-// plan was made by, or nil.
-func (h History) decide(rules bucketing.Rules, options plan.Options, lastCost *bucketing.CostModel) Decision {
+// decide is [History.Decide] without reading or writing a plan. last is the last plan, or zero.
+func (h History) decide(rules bucketing.Rules, options plan.Options, last configfiles.File) Decision {
 	settings := review.Settings{Rules: rules, Origin: h.origin}
 	subject, err := settings.Resolve(review.Inputs{Recording: h.Traffic(rules)})
 	if err != nil {
 		return Decision{OwnList: true, Reason: fmt.Sprintf("since the history cannot be used: %v", err)}
 	}
-	subject.PlanCriteria.Cost = steadyCost(lastCost, subject.PlanCriteria.Cost)
+	subject.PlanCriteria.Cost = steadyCost(rules, last, subject.PlanCriteria.Cost)
 	decision, err := planFrom(subject, options)
 	if err != nil {
 		return Decision{Subject: subject, OwnList: true, Reason: fmt.Sprintf("since no plan could be made: %v", err)}
@@ -166,7 +165,7 @@ func (h History) RestartGain(
 ) (gain float64, known bool) {
 	last, _ := h.lastPlan()
 	options.Previous = inForce
-	decision := h.decide(rules, options, last.Criteria.Cost)
+	decision := h.decide(rules, options, last)
 	if decision.OwnList || len(decision.Criteria.Cost.Measured) == 0 {
 		return 0, false
 	}
