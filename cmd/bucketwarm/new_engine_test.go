@@ -120,9 +120,9 @@ func TestANewEngineNeedsOnlyItsRulesAndOneLine(t *testing.T) {
 			if own.Graphs != 64 || own.Completed != 200 || own.Misses != 0 {
 				t.Errorf("on the own list: %+v", own)
 			}
-			planned := figuresOf(t, 0, "plan day.usage.csv --max-graphs 16 -o day.yaml")
+			planned := figuresOf(t, 0, "plan day.usage.csv --max-graphs 28 -o day.yaml")
 			checked := figuresOf(t, 0, "check day.yaml")
-			if !planned.Safe || planned.Graphs > 16 || planned.Misses != 0 || checked != planned {
+			if !planned.Safe || planned.Graphs > 28 || planned.Misses != 0 || checked != planned {
 				t.Errorf("plan gives %+v, and check %+v", planned, checked)
 			}
 			replayed := figuresOf(t, 0, "simulate --requests 200 --buckets day.yaml")

@@ -164,6 +164,7 @@ func TestABurstIsNotTakenForASteadyLoad(t *testing.T) {
 	p := toy()
 	p.Requests = evenly(10, 10, 101)
 	p.Exact = true
+	p.MaxPipeline = 1 // a pipeline would win, and has a warning of its own
 	warnings := must(Search(t.Context(), p)).Warnings
 	if len(warnings) != 1 || !strings.Contains(warnings[0], "short burst") {
 		t.Errorf("warnings are %q", warnings)
