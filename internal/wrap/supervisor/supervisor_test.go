@@ -118,11 +118,11 @@ func TestAFloodIsDrainedEvenIfOurOutputIsBroken(t *testing.T) {
 	}
 }
 
-// server drains on TERM or INT, and says whether its worker lived through that.
-const server = `sleep 600 & worker=$!
-drain() { sleep 0.3; grep -qs '^State:.[^Z]' /proc/$worker/status && echo drained; kill $worker; exit 0; }
+// server drains on TERM or INT, and says whether its worker lived through that. The worker prints
+// both pids, since just after its fork it cannot yet be told from a command in the foreground.
+const server = `drain() { sleep 0.3; grep -qs '^State:.[^Z]' /proc/$!/status && echo drained; kill $!; exit 0; }
 trap drain TERM INT
-echo $$ $worker
+sh -c 'echo $PPID $$; exec sleep 600' &
 while :; do wait; done`
 
 func TestAnEngineDrainsWithItsWorkersHoweverItIsStarted(t *testing.T) {
