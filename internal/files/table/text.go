@@ -74,25 +74,6 @@ func (l lineEnds) Read(p []byte) (int, error) {
 	}
 }
 
-// TextFile is an open file, read through [Text].
-type TextFile struct {
-	*bufio.Reader
-	io.Closer
-}
-
-// OpenText opens path and reads it through [Text].
-func OpenText(path string, maxBytes int64) (*TextFile, error) {
-	file, err := OpenFile(path, maxBytes)
-	if err != nil {
-		return nil, err
-	}
-	text, err := Text(file, maxBytes)
-	if err != nil {
-		return nil, errors.Join(&Error{File: path, Err: err}, file.Close())
-	}
-	return &TextFile{text, file}, nil
-}
-
 // ErrFolder is the fault of a folder that was given in place of a file.
 var ErrFolder = errors.New("is a folder: name a file in it")
 
@@ -113,7 +94,7 @@ func errTooLarge(maxBytes int64) error {
 	return fmt.Errorf("larger than the limit of %g MiB", float64(maxBytes)/(1<<20))
 }
 
-// ReadText returns all that [OpenText] reads from path.
+// ReadText returns all that [Text] reads from the file at path.
 func ReadText(path string, maxBytes int64) ([]byte, error) {
 	file, err := OpenFile(path, maxBytes)
 	if err != nil {
